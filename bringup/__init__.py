@@ -1,0 +1,1 @@
+"""A declarative pipeline for bringing up mixture-of-experts models."""

@@ -1,0 +1,38 @@
+"""What an engine is started with. Imports no torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bringup.runtime.architecture import Architecture
+from bringup.runtime.eplb.placement import Placement
+
+Progress = Callable[[int, int], None]  # told the units done so far, and their total
+
+
+@dataclass(frozen=True)
+class RandomWeights:
+    """Seeded weights of the real shape, made on the device."""
+
+    seed: int = 0
+    formats: Mapping[str, str] = field(default_factory=dict)  # by weight kind; bf16 if absent
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    architecture: Architecture
+    weights: Path | RandomWeights  # a checkpoint folder, or none
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: ModelSource
+    ranks: int = 1
+    device: str = "cpu"  # or "cuda": rank i takes GPU i
+    dtype: str = "bfloat16"  # or "float32", on the torch references with no activation rounded
+    placement: Placement | None = None  # None deals the experts out in order
+    launch_table: Path | None = None  # None uses the kernels' default settings
+    max_sequences: int = 256  # running at once, on each rank
+    max_step_tokens: int = 8192  # in one step, on each rank
+    max_length: int = 40960  # of a prompt and its completion; the model's own limit also holds
+    cache_tokens: int | None = None  # on each rank; None takes a share of the free memory

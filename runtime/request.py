@@ -1,0 +1,47 @@
+"""What a rank is asked, and what it answers. Token ids only: text stops at the engine."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 16
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int | None = None
+    stop_tokens: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+
+
+class Token(NamedTuple):
+    request: int
+    id: int
+    finish: Finish | None  # set on the request's last token
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    device: str  # the GPU's name, or "cpu"
+    kernels: str  # "triton" or "torch"
+    activations: str  # the lowest precision that activations are rounded to
+    kv_dtype: str
+    launch_table: str  # the path of the table in use, or "defaults"
+    max_length: int  # the longest prompt plus completion that this rank takes
+    cache_tokens: int
+
+
+class ExpertActivity(NamedTuple):
+    """Running totals on one rank, over steps that only decode."""
+
+    layer_steps: int  # steps x layers
+    active_slots: int  # this rank's expert slots that got a token, summed over `layer_steps`
