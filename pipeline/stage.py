@@ -1,0 +1,93 @@
+"""What a stage declares, and the context that it runs in.
+
+Each module in `stages/` defines one `Stage`. Its name is the module's, and its fields are the
+config section of that name. The launcher imports them all, so slow imports belong inside `run`.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from bringup.pipeline import stages
+from bringup.pipeline.setup import Setup
+from bringup.runtime.config import EngineConfig, Progress
+
+if TYPE_CHECKING:
+    from bringup.runtime.engine import Engine
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Context:
+    setup: Setup
+    dir: Path  # empty; renamed once `run` returns, so never store this path
+    inputs: Mapping[str, Path]  # the folder of each input that was not skipped
+    progress: Progress
+    say: Callable[[str], None]  # prints a line on the launcher's terminal
+    start_engine: Callable[[], "Engine"]
+
+    @property
+    def engine(self) -> "Engine":
+        """Loaded on first use, shared by the job's stages, and stopped by the job."""
+        return self.start_engine()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Only `run` is called in the job. The launcher calls the rest, in the order given here."""
+
+    # "device" is one GPU, where the run has any. "engine" is all ranks, and implies the inputs
+    # `convert` and `place`, and `tune` if the run includes it.
+    needs: ClassVar[Literal["cpu", "device", "engine"]] = "cpu"
+    measures: ClassVar[bool] = False  # also keyed by hardware, libraries and code, as "engine" is
+    cacheable: ClassVar[bool] = True
+    version: ClassVar[int] = 1  # raise it when the same settings come to give another result
+    headline: ClassVar[tuple[str, ...]] = ()  # the metrics in the final table; () shows all
+
+    def skip(self, setup: Setup) -> str | None:
+        """Why there is nothing to do, if so."""
+        return None
+
+    def check(self, setup: Setup) -> None:
+        """Raise `InputError` for settings or files that cannot work."""
+
+    def inputs(self, setup: Setup) -> tuple[str, ...]:
+        """The stages whose results this one reads."""
+        return ()
+
+    def files(self, setup: Setup) -> Mapping[str, Path]:
+        """Files or folders that enter the key by content. One named as a field replaces it there."""
+        return {}
+
+    def depends_on(self, setup: Setup) -> object:
+        """What else decides the result, beside fields, inputs and files. JSON or dataclasses."""
+        return setup.source_key
+
+    def disk_bytes(self, setup: Setup) -> int:
+        """The size of the result, if it is large."""
+        return 0
+
+    def fetch(self, setup: Setup) -> None:
+        """Download what `run` needs. Called after every check, and only if the stage will run."""
+
+    def run(self, context: Context) -> Metrics:
+        raise NotImplementedError
+
+    def configure(self, engine: EngineConfig, result: Path) -> EngineConfig:
+        """How this stage's result changes an engine that takes it as an input. Called in the job."""
+        return engine
+
+
+def stage_types() -> dict[str, type[Stage]]:
+    found = {}
+    for entry in pkgutil.iter_modules(stages.__path__):
+        module = importlib.import_module(f"{stages.__name__}.{entry.name}")
+        for value in vars(module).values():
+            is_stage = isinstance(value, type) and issubclass(value, Stage)
+            if is_stage and value.__module__ == module.__name__:
+                found[entry.name] = value
+    return found
