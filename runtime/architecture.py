@@ -1,19 +1,20 @@
 """What a model is made of: its sizes, and the name and shape of each weight. Imports no torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from bringup.errors import InputError
 
-# A quantisation recipe gives a format to each of "projection" and "expert". The rest stay as stored.
 Kind = Literal["embedding", "head", "norm", "gate", "projection", "expert"]
+QUANTIZABLE = ("projection", "expert")  # a recipe gives these a format; the rest stay as stored
 
 
 class FusedRows(NamedTuple):
     """Where an expert's matrix lies in a checkpoint that keeps a layer's experts in one tensor."""
 
-    name: str  # of the [experts, rows, K] tensor
+    name: str
+    shape: tuple[int, int, int]  # [experts, rows, K]
     expert: int
     first_row: int
 
@@ -37,6 +38,12 @@ class AttentionSpec:
     gated: bool = False  # each query head is followed by as many output gates
     qk_norm: bool = False
 
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise InputError(f"{self.heads} attention heads cannot share {self.kv_heads} KV heads")
+        if self.rotary_size % 2 or not 0 < self.rotary_size <= self.head_size:
+            raise InputError(f"cannot rotate {self.rotary_size} of {self.head_size} head channels")
+
     def weights(self, layer: str, hidden: int) -> dict[str, Weight]:
         at = f"{layer}.self_attn"
         inner, kv = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -58,6 +65,12 @@ class DeltaNetSpec:
     value_heads: int
     head_size: int
     conv_width: int
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise InputError(
+                f"{self.value_heads} DeltaNet value heads cannot share {self.key_heads} key heads"
+            )
 
     @property
     def channels(self) -> int:
@@ -95,6 +108,8 @@ class MoeNames:
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     fused_gate_up: str = "mlp.experts.gate_up_proj"
     fused_down: str = "mlp.experts.down_proj"
+    # If set, a quantised checkpoint keeps its experts fused, under these two names.
+    fused_quantized: tuple[str, str] | None = None
     shared: str = "mlp.shared_expert.{matrix}.weight"
     shared_gate: str = "mlp.shared_expert_gate.weight"
 
@@ -106,6 +121,10 @@ class MoeSpec:
     width: int
     shared_width: int = 0
     names: MoeNames = MoeNames()
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.experts:
+            raise InputError(f"a token cannot choose {self.top_k} of {self.experts} experts")
 
     def weights(self, layer: str, hidden: int) -> dict[str, Weight]:
         """All but the routed experts."""
@@ -124,10 +143,11 @@ class MoeSpec:
 
     def expert(self, layer: str, hidden: int, expert: int) -> ExpertWeights:
         gate_up, down = f"{layer}.{self.names.fused_gate_up}", f"{layer}.{self.names.fused_down}"
+        gate_up_shape = (self.experts, 2 * self.width, hidden)
         fused = (
-            FusedRows(gate_up, expert, 0),
-            FusedRows(gate_up, expert, self.width),
-            FusedRows(down, expert, 0),
+            FusedRows(gate_up, gate_up_shape, expert, 0),
+            FusedRows(gate_up, gate_up_shape, expert, self.width),
+            FusedRows(down, (self.experts, hidden, self.width), expert, 0),
         )
         names = (self.names.expert.format(expert=expert, matrix=m) for m in self.names.matrices)
         parts = zip(names, _mlp_shapes(hidden, self.width), fused, strict=True)
@@ -155,6 +175,9 @@ class Architecture:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     tied_head: bool = False
+    aliases: tuple[tuple[str, str], ...] = ()  # a piece of a name in some checkpoints, and ours
+    unused: tuple[str, ...] = ()  # prefixes of tensors that text generation does not need
+    draft_layers: tuple[tuple[str, AttentionSpec], ...] = ()  # MTP, by name: converted, never run
 
     @property
     def layers(self) -> int:
@@ -168,6 +191,12 @@ class Architecture:
     def layer_name(self, layer: int) -> str:
         return f"{self.prefix}.layers.{layer}"
 
+    def own_name(self, stored: str) -> str:
+        for alias, ours in self.aliases:
+            if alias in stored and ours not in stored:
+                return stored.replace(alias, ours)
+        return stored
+
     def outer_weights(self) -> dict[str, Weight]:
         table = (self.vocab_size, self.hidden_size)
         weights = {
@@ -180,19 +209,25 @@ class Architecture:
 
     def layer_norms(self, layer: int) -> tuple[Weight, Weight]:
         """Before the mixer, and before the experts."""
-        at, shape = self.layer_name(layer), (self.hidden_size,)
-        return (
-            Weight(f"{at}.input_layernorm.weight", shape, "norm"),
-            Weight(f"{at}.post_attention_layernorm.weight", shape, "norm"),
-        )
+        return self._norms(self.layer_name(layer))
 
-    def weights(self) -> Iterator[Weight]:
-        """Every weight of the text model."""
+    def weights(self, experts: Sequence[int] | None = None) -> Iterator[Weight]:
+        """Every weight of the text model, with all routed experts or only the given ones."""
         yield from self.outer_weights().values()
         for layer, mixer in enumerate(self.mixers):
-            at = self.layer_name(layer)
-            yield from self.layer_norms(layer)
-            yield from mixer.weights(at, self.hidden_size).values()
-            yield from self.moe.weights(at, self.hidden_size).values()
-            for expert in range(self.moe.experts):
-                yield from self.moe.expert(at, self.hidden_size, expert)
+            yield from self.layer_weights(self.layer_name(layer), mixer, experts)
+
+    def layer_weights(
+        self, at: str, mixer: AttentionSpec | DeltaNetSpec, experts: Sequence[int] | None = None
+    ) -> Iterator[Weight]:
+        yield from self._norms(at)
+        yield from mixer.weights(at, self.hidden_size).values()
+        yield from self.moe.weights(at, self.hidden_size).values()
+        for expert in range(self.moe.experts) if experts is None else experts:
+            yield from self.moe.expert(at, self.hidden_size, expert)
+
+    def _norms(self, at: str) -> tuple[Weight, Weight]:
+        return (
+            Weight(f"{at}.input_layernorm.weight", (self.hidden_size,), "norm"),
+            Weight(f"{at}.post_attention_layernorm.weight", (self.hidden_size,), "norm"),
+        )

@@ -1,0 +1,38 @@
+"""How much room a model's weights take. Imports no torch."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from bringup.runtime.architecture import Architecture, Weight
+from bringup.runtime.checkpoint.layouts import as_written
+
+
+def weight_bytes(
+    architecture: Architecture,
+    formats: Mapping[str, str],
+    slots_per_rank: int,
+    device: str,
+    dtype: str,
+) -> int:
+    """On one rank. On CPU, and in float32, quantised weights are held dequantised."""
+    if device != "cpu" and dtype != "float32":
+        return _total(architecture, slots_per_rank, lambda weight: _stored(weight, formats))
+    item = 4 if dtype == "float32" else 2
+    return _total(architecture, slots_per_rank, lambda weight: math.prod(weight.shape) * item)
+
+
+def checkpoint_bytes(architecture: Architecture, formats: Mapping[str, str]) -> int:
+    """Of the text model on disk. Vision and MTP tensors, where there are any, come on top."""
+    return _total(architecture, architecture.moe.experts, lambda weight: _stored(weight, formats))
+
+
+def _total(architecture: Architecture, experts: int, size: Callable[[Weight], int]) -> int:
+    return sum(
+        size(weight) * (experts if weight.kind == "expert" else 1)
+        for weight in architecture.weights(experts=[0])
+    )
+
+
+def _stored(weight: Weight, formats: Mapping[str, str]) -> int:
+    stored = as_written(weight.name, weight.shape, formats.get(weight.kind, "bf16"))
+    return sum(part.size for part in stored.parts)

@@ -1,0 +1,45 @@
+"""The `config.json` settings that families share. A `Literal` lists what the runtime implements."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Size = Annotated[int, Field(gt=0)]
+Layers = Annotated[int, Field(gt=0, le=10_000)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class Rope(Settings):
+    rope_type: Literal["default"] = "default"
+    type: Literal["default"] = "default"  # the older name of rope_type
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Positive | None = None
+
+
+class Decoder(Settings):
+    """Defaults are those of transformers."""
+
+    vocab_size: Size
+    hidden_size: Size
+    num_attention_heads: Size
+    num_experts_per_tok: Size
+    max_position_embeddings: Size
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_bias: Literal[False] = False
+    rope_parameters: Rope | None = None
+    rope_scaling: Rope | None = None  # this and rope_theta are the older spelling
+    rope_theta: Positive = 10_000.0
+
+    @property
+    def rope(self) -> Rope:
+        return self.rope_scaling or self.rope_parameters or Rope()
+
+    @property
+    def theta(self) -> float:
+        return self.rope.rope_theta or self.rope_theta
