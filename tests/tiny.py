@@ -1,0 +1,118 @@
+"""Tiny checkpoints written by transformers, the oracle for whole models."""
+
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+END = 256  # the token after the 256 bytes
+
+
+def granite_config():
+    return transformers.GraniteMoeConfig(
+        vocab_size=END + 1,
+        hidden_size=128,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=10,
+        num_experts_per_tok=3,
+        attention_multiplier=0.11,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.6,
+        logits_scaling=6.0,
+        tie_word_embeddings=True,
+        max_position_embeddings=4096,
+        bos_token_id=END,
+        eos_token_id=END,
+    )
+
+
+def qwen3_5_config(**sizes):
+    text = {
+        "vocab_size": END + 1,
+        "hidden_size": 128,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "num_experts": 10,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+        "max_position_embeddings": 4096,
+        "eos_token_id": END,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 10000.0,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [3, 3, 2],
+            "mrope_interleaved": True,
+        },
+    }
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 128, "patch_size": 2, "num_position_embeddings": 4}
+    return transformers.Qwen3_5MoeConfig(text_config=text | sizes, vision_config=vision)
+
+
+FAMILIES = {
+    "granite": (transformers.GraniteMoeForCausalLM, granite_config),
+    "qwen3_5": (transformers.Qwen3_5MoeForConditionalGeneration, qwen3_5_config),
+}
+
+
+@torch.no_grad()
+def randomize(model):
+    """Initial values hide mistakes: a norm weight of 0 or 1 passes under either convention."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.uniform_(-5, 0)  # slow decay in some heads, so that old state matters
+        elif weight.ndim == 1:
+            weight.add_(torch.randn_like(weight), alpha=0.3)
+        else:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+        weight.copy_(weight.bfloat16())
+    return model.eval()
+
+
+def save_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
+    fast.save_pretrained(folder)
+
+
+def split_granite_experts(tensors):
+    """One tensor an expert, which transformers does not write for Granite."""
+    for name in [name for name in tensors if name.endswith("input_linear.weight")]:
+        block = name.removesuffix("input_linear.weight")
+        gate, up = tensors.pop(name).chunk(2, dim=1)
+        down = tensors.pop(f"{block}output_linear.weight")
+        for matrix, stack in (("w1", gate), ("w3", up), ("w2", down)):
+            for expert, weight in enumerate(stack):
+                tensors[f"{block}experts.{expert}.{matrix}.weight"] = weight.clone()
+
+
+def save_tiny(family, folder, fused=True):
+    """Writes a bf16 checkpoint, and returns the same model in fp32."""
+    build, config = FAMILIES[family]
+    model = randomize(build(config()).float())
+    model.save_pretrained(folder, save_original_format=family == "granite" or not fused)
+    file = Path(folder) / "model.safetensors"
+    tensors = {name: tensor.bfloat16() for name, tensor in load_file(file).items()}
+    if not fused:
+        split_granite_experts(tensors)
+    save_file(tensors, file, {"format": "pt"})
+    save_tokenizer(folder)
+    return model
