@@ -14,20 +14,21 @@ def prompts_file(setting: str) -> Path:
     return SAMPLE if setting == "sample" else Path(setting).expanduser()
 
 
-def read_prompts(path: Path) -> list[str]:
-    """One prompt a line: JSON in a `.jsonl` or `.json` file, else text. Blank lines are skipped."""
+def read_lines(path: Path) -> list[tuple[str, str]]:
+    """The lines that are not blank, each after its place, for error messages."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
-        raise InputError(f"cannot read prompts from {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return [(f"{path}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip()]
+
+
+def read_prompts(path: Path) -> list[str]:
+    """One prompt a line: JSON in a `.jsonl` or `.json` file, else text."""
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    prompts = [
-        _from_json(line, f"{path}, line {number}") if is_json else line
-        for number, line in enumerate(lines, 1)
-        if line.strip()
-    ]
+    prompts = [_from_json(line, where) if is_json else line for where, line in read_lines(path)]
     if not prompts:
         raise InputError(f"{path} holds no prompts")
     return prompts

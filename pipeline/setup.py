@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture
+from bringup.runtime.checkpoint.layouts import check_recipe
 from bringup.runtime.config import ModelSource, RandomWeights
+from bringup.runtime.eplb.planner import default_slots
 
 
 @dataclass(frozen=True)
@@ -14,18 +18,29 @@ class Quant:
     name: str = "source"
     formats: dict[str, str] = field(default_factory=dict)  # by weight kind; as stored if absent
 
+    def __post_init__(self) -> None:
+        check_recipe(self.formats)
+
 
 @dataclass(frozen=True)
 class Eplb:
     """The schema of `conf/eplb`."""
 
     name: str = "none"
-    slots: int | None = None  # in a layer, over all ranks; None adds no spares
+    slots: int | None = None  # in a layer, over all ranks; by default, static adds an eighth
     load: str | None = None  # a file of expert counts to plan from, in place of `record`'s
+
+    def __post_init__(self) -> None:
+        if self.name not in ("none", "static"):
+            raise InputError(f"eplb.name is {self.name!r}; supported: none, static")
+        if self.name == "none" and (self.slots is not None or self.load is not None):
+            raise InputError("eplb.slots and eplb.load need eplb=static")
 
 
 @dataclass(frozen=True)
 class Setup:
+    name: str  # as clients of the server know the model
+    config: dict[str, Any]  # the source's config.json, or its recipe's stand-in
     source: ModelSource  # before conversion. A hub checkpoint's folder is filled after the checks
     source_key: str  # names the source's content
     stored_formats: Mapping[str, str]  # by weight kind; bf16 if absent
@@ -48,5 +63,12 @@ class Setup:
         return {**self.stored_formats, **self.quant.formats}
 
     @property
+    def slots(self) -> int:
+        """For the experts of one layer, over all ranks."""
+        if self.eplb.slots is not None:
+            return self.eplb.slots
+        return default_slots(self.architecture.moe.experts, self.ranks, self.eplb.name != "none")
+
+    @property
     def slots_per_rank(self) -> int:
-        return -(-(self.eplb.slots or self.architecture.moe.experts) // self.ranks)
+        return self.slots // self.ranks

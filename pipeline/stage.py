@@ -38,12 +38,13 @@ class Context:
 
 @dataclass(frozen=True)
 class Stage:
-    """Only `run` is called in the job. The launcher calls the rest, in the order given here."""
+    """The job calls `run` and `configure`. The launcher calls the rest."""
 
     # "device" is one GPU, where the run has any. "engine" is all ranks, and implies the inputs
     # `convert` and `place`, and `tune` if the run includes it.
     needs: ClassVar[Literal["cpu", "device", "engine"]] = "cpu"
     measures: ClassVar[bool] = False  # also keyed by hardware, libraries and code, as "engine" is
+    reads_weights: ClassVar[bool] = True  # a hub checkpoint is downloaded only for such stages
     cacheable: ClassVar[bool] = True
     version: ClassVar[int] = 1  # raise it when the same settings come to give another result
     headline: ClassVar[tuple[str, ...]] = ()  # the metrics in the final table; () shows all
@@ -60,7 +61,7 @@ class Stage:
         return ()
 
     def files(self, setup: Setup) -> Mapping[str, Path]:
-        """Files or folders that enter the key by content. One named as a field replaces it there."""
+        """Files or folders, keyed by content. One named as a field replaces it in the key."""
         return {}
 
     def depends_on(self, setup: Setup) -> object:
@@ -77,8 +78,12 @@ class Stage:
     def run(self, context: Context) -> Metrics:
         raise NotImplementedError
 
+    def label(self) -> str | None:
+        """What to report the metrics as, where the stage's name would mislead."""
+        return None
+
     def configure(self, engine: EngineConfig, result: Path) -> EngineConfig:
-        """How this stage's result changes an engine that takes it as an input. Called in the job."""
+        """How this stage's result changes an engine that takes it as an input."""
         return engine
 
 

@@ -17,6 +17,7 @@ TABLE = "launch_table.json"
 class Tune(Stage):
     needs = "device"
     measures = True
+    reads_weights = False
 
     def skip(self, setup: Setup) -> str | None:
         return None if setup.device == "cuda" else "the ranks are on CPU, and tuning needs a GPU"

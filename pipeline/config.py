@@ -1,0 +1,113 @@
+"""The typed schema of the whole config, and the checks that types cannot express."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, make_dataclass
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bringup.errors import InputError
+from bringup.pipeline.setup import Eplb, Quant
+from bringup.pipeline.stage import Stage, stage_types
+from bringup.runtime.config import EngineConfig
+
+
+def require_choice(key: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise InputError(f"{key}={value} is not one of: {', '.join(choices)}")
+
+
+def require_positive(prefix: str, section: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(section, name)) is not None and value < 1:
+            raise InputError(f"{prefix}{name}={value} must be at least 1")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str = "custom"
+    path: str | None = None  # a folder or a hub id
+    revision: str = "main"
+    weights: str = "checkpoint"  # or "random"
+    seed: int = 0  # of random weights
+    layers: int | None = None  # keeps only the first ones
+    config: dict[str, Any] = field(default_factory=dict)  # stands in for an absent config.json
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    name: str = "native"
+    device: str = "auto"
+    dtype: str = EngineConfig.dtype
+    max_sequences: int = EngineConfig.max_sequences
+    max_step_tokens: int = EngineConfig.max_step_tokens
+    max_length: int = EngineConfig.max_length
+    cache_tokens: int | None = EngineConfig.cache_tokens
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str = "local"
+    timeout_minutes: int | None = None  # of each job
+
+
+@dataclass(frozen=True)
+class Config:
+    """The schema adds a section for each stage to these."""
+
+    stages: list[str] = field(default_factory=list)
+    ranks: int = 1
+    workdir: str = "work"
+    dry_run: bool = False
+    summary: str | None = None
+    model: Model = field(default_factory=Model)
+    quant: Quant = field(default_factory=Quant)
+    eplb: Eplb = field(default_factory=Eplb)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    cluster: Cluster = field(default_factory=Cluster)
+
+    def sections(self) -> dict[str, Stage]:
+        values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Stage)}
+
+    def check(self) -> None:
+        if not self.stages:
+            raise InputError(f"stages is empty; choose from: {', '.join(self.sections())}")
+        for name in self.stages:
+            require_choice("stages", name, *self.sections())
+        require_choice("model.weights", self.model.weights, "checkpoint", "random")
+        require_choice("engine.name", self.engine.name, "native")
+        require_choice("engine.device", self.engine.device, "auto", "cpu", "cuda")
+        require_choice("engine.dtype", self.engine.dtype, "bfloat16", "float32")
+        require_choice("cluster.name", self.cluster.name, "local")
+        require_positive("", self, "ranks")
+        require_positive("cluster.", self.cluster, "timeout_minutes")
+        sizes = "max_sequences", "max_step_tokens", "max_length", "cache_tokens"
+        require_positive("engine.", self.engine, *sizes)
+
+
+def schema() -> DictConfig:
+    sections = [(name, kind, field(default_factory=kind)) for name, kind in stage_types().items()]
+    root = OmegaConf.structured(make_dataclass("Config", sections, bases=(Config,), frozen=True))
+    for node in _nodes(root):  # OmegaConf would refuse overrides of a frozen dataclass
+        OmegaConf.set_readonly(node, None)
+    return root
+
+
+def _nodes(node: DictConfig) -> Iterator[DictConfig]:
+    yield node
+    for _, child in node.items_ex(resolve=False):
+        if isinstance(child, DictConfig):
+            yield from _nodes(child)
+
+
+def parse(composed: DictConfig) -> Config:
+    try:
+        # Hydra lets `+key=value` past the schema, so merge into it once more.
+        plain = OmegaConf.to_container(composed, resolve=True)
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(schema(), plain)))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    config.check()
+    return config

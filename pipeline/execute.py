@@ -1,0 +1,163 @@
+"""Runs a plan's pending steps as submitit jobs, one after another, and always stops them."""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import psutil
+import submitit
+
+import bringup
+from bringup.pipeline.job import GRACE_SECONDS, Job, is_alive
+from bringup.pipeline.plan import Plan, Step
+from bringup.pipeline.report import Display
+from bringup.pipeline.store import locked
+
+NEVER = 10**7  # minutes; submitit's default is 2
+
+
+class StageError(Exception):
+    pass
+
+
+def execute(
+    plan: Plan,
+    logs: Path,
+    timeout_minutes: int | None,
+    display: Display,
+    on_end: Callable[[Step], None],
+) -> None:
+    _share_checkout()
+    for needs, group in groupby(plan.pending, lambda step: step.stage.needs):
+        steps = list(group)
+        folder = logs / "+".join(step.name for step in steps)
+        folder.mkdir(parents=True)
+        on_gpu = needs != "cpu" and plan.setup.device == "cuda"
+        devices = os.environ.get("CUDA_VISIBLE_DEVICES") if on_gpu else ""
+        job = Job(steps, plan.setup, plan.engine, folder / "events.jsonl", os.getpid(), devices)
+        Supervisor(job, display, on_end).run(timeout_minutes)
+
+
+def _share_checkout() -> None:
+    """Jobs must import what we did, from a checkout that is not installed too."""
+    root = str(Path(bringup.__file__).parent.parent)
+    if root == sys.path[0]:
+        paths = filter(None, [root, os.environ.get("PYTHONPATH")])
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+
+class Supervisor:
+    """Follows one job's events into its steps."""
+
+    def __init__(self, job: Job, display: Display, on_end: Callable[[Step], None]) -> None:
+        self.job, self.display, self.on_end = job, display, on_end
+        self.worker: psutil.Process | None = None
+        self.error = "its process was killed or crashed; the machine may be out of memory"
+        self.offset = 0  # in the file of events
+
+    def run(self, timeout_minutes: int | None) -> None:
+        self.job.events.touch()
+        deadline = time.monotonic() + 60 * (timeout_minutes or NEVER)
+        submitted = self._submit()
+        controller = psutil.Process(int(submitted.job_id))
+        interrupted = False
+        try:
+            while not submitted.done():
+                self._read_events()
+                if time.monotonic() > deadline:
+                    self.error = f"timed out at cluster.timeout_minutes={timeout_minutes}"
+                    break
+                time.sleep(0.05)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            self._stop(controller)
+            self._read_events()
+        # The rename is what counts: a job can die between that and its event.
+        for step in self.job.steps:
+            if step.status == "planned" and not self._end(step, "done"):
+                self._fail(step, "interrupted" if interrupted else self.error)
+                if interrupted:
+                    raise KeyboardInterrupt
+                raise StageError(f"{step.name} failed: {step.note}\nlog: {submitted.paths.stdout}")
+        if interrupted and self.job.steps[-1].stage.cacheable:  # else that is how it ends
+            raise KeyboardInterrupt
+
+    def _submit(self) -> submitit.Job[None]:
+        executor = submitit.LocalExecutor(self.job.events.parent)
+        executor.update_parameters(timeout_min=NEVER, stderr_to_stdout=True)
+        # Children inherit the mask. On Ctrl-C, submitit's controller would kill the job in 1 s.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return executor.submit(self.job)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def _read_events(self) -> None:
+        with self.job.events.open("rb") as file:
+            file.seek(self.offset)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self.offset += len(line)
+                    self._handle(json.loads(line))
+
+    def _handle(self, event: dict[str, Any]) -> None:
+        match event["kind"]:
+            case "pid":
+                with suppress(psutil.NoSuchProcess):
+                    self.worker = psutil.Process(event["pid"])
+            case "start":
+                self.display.start(event["stage"])
+            case "progress":
+                self.display.progress(event["label"], event["done"], event["total"])
+            case "say":
+                self.display.say(event["text"])
+            case "error":
+                self.error = _shorten(event["text"])
+            case "end":
+                step = next(step for step in self.job.steps if step.name == event["stage"])
+                self._end(step, event["status"])
+
+    def _end(self, step: Step, status: Any) -> bool:
+        step.manifest = step.result.read() if step.result else None
+        if step.manifest:
+            step.status = status
+            self.display.end(step)
+            self.on_end(step)
+        return step.manifest is not None
+
+    def _fail(self, step: Step, cause: str) -> None:
+        step.status, step.note = "failed", cause
+        assert step.result is not None
+        with suppress(BlockingIOError), locked(step.result.lock, wait=False):
+            step.result.discard()
+        self.on_end(step)
+
+    def _stop(self, controller: psutil.Process) -> None:
+        if self.worker and is_alive(self.worker):
+            deadline = time.monotonic() + GRACE_SECONDS
+            with suppress(psutil.NoSuchProcess, KeyboardInterrupt):  # a second Ctrl-C cuts it short
+                self.worker.send_signal(signal.SIGINT)
+                while is_alive(self.worker) and time.monotonic() < deadline:
+                    time.sleep(0.05)
+        with suppress(psutil.NoSuchProcess):
+            controller.suspend()  # so that it starts nothing more
+            for process in (*controller.children(recursive=True), controller):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        if self.worker:
+            with suppress(ProcessLookupError):  # orphans are no one's children, but keep the group
+                os.killpg(self.worker.pid, signal.SIGKILL)
+
+
+def _shorten(error: str) -> str:
+    """A rank's error can carry its whole traceback, which is in the log."""
+    lines = error.strip().splitlines()
+    return "\n".join(lines if len(lines) <= 4 else [lines[0], "...", lines[-1]])

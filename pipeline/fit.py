@@ -1,0 +1,97 @@
+"""Whether a plan fits this machine's GPUs, memory and disks, and what to try if not."""
+
+import shutil
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from bringup.pipeline.machine import host_memory
+from bringup.pipeline.plan import Plan
+from bringup.pipeline.setup import Quant, Setup
+from bringup.pipeline.source import hub_cache
+from bringup.runtime.memory import weight_bytes
+
+WEIGHT_SHARE = 0.9  # of a device's memory; the cache and activations need the rest
+CPU_RANK_BYTES = 2**29  # a process that has imported torch
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**27 else f"{size / 2**20:.1f} MiB"
+
+
+def rank_bytes(setup: Setup, dtype: str) -> int:
+    return weight_bytes(
+        setup.architecture, setup.formats, setup.slots_per_rank, setup.device, dtype
+    )
+
+
+def misfit(plan: Plan, workdir: Path) -> str | None:
+    if any(step.stage.needs == "engine" for step in plan.pending):
+        return _memory(plan) or _gpu_count(plan) or _disk(plan, workdir)
+    return _disk(plan, workdir)
+
+
+def _gpu_count(plan: Plan) -> str | None:
+    ranks, gpus = plan.setup.ranks, len(plan.gpus)
+    if not 0 < gpus < ranks:
+        return None
+    return (
+        f"too many ranks: ranks={ranks} takes a GPU each, and this machine shows {gpus}. "
+        f"Try ranks={gpus}, or engine.device=cpu"
+    )
+
+
+def _memory(plan: Plan) -> str | None:
+    setup, dtype = plan.setup, plan.engine.dtype
+    sizes = [gpu.memory for gpu in plan.gpus[: setup.ranks] if gpu.memory]
+    if plan.gpus and not sizes:
+        return None
+    memory = min(sizes) if plan.gpus else host_memory()
+
+    def need(setup: Setup) -> int:
+        weights = rank_bytes(setup, dtype)
+        return weights if plan.gpus else setup.ranks * (weights + CPU_RANK_BYTES)
+
+    def fits(setup: Setup) -> bool:
+        return need(setup) <= WEIGHT_SHARE * memory
+
+    def cut(layers: int) -> Setup:
+        source = replace(setup.source, architecture=setup.architecture.first_layers(layers))
+        return replace(setup, source=source)
+
+    if fits(setup):
+        return None
+    options = []
+    if fits(replace(setup, quant=Quant("fp8", {"projection": "fp8", "expert": "fp8"}))):
+        options.append("quant=fp8")
+    counts = [2**power for power in range(7)] if plan.gpus else [1]
+    if ranks := next((n for n in counts if fits(replace(setup, ranks=n))), None):
+        options.append(f"ranks={ranks}" + f" on {ranks} such GPUs" * bool(plan.gpus))
+    depths = range(1, setup.architecture.layers)
+    if layers := bisect_left(depths, True, key=lambda count: not fits(cut(count))):
+        options.append(f"model.weights=random model.layers={layers}")
+    where = "on each GPU, which has" if plan.gpus else "on CPU, and this machine has no more than"
+    return (
+        f"the model is too large for memory: with ranks={setup.ranks} its weights need "
+        f"{gib(need(setup))} {where} {gib(memory)} ({WEIGHT_SHARE:.0%} may hold weights). "
+        f"Try {', or '.join(options or ['a smaller model, such as model=granite_1b'])}"
+    )
+
+
+def _disk(plan: Plan, workdir: Path) -> str | None:
+    setup = plan.setup
+    writes = [(workdir, sum(step.stage.disk_bytes(setup) for step in plan.pending))]
+    if plan.needs_download:
+        writes.append((hub_cache(), plan.download_bytes))
+    totals: dict[int, int] = defaultdict(int)
+    for path, size in writes:
+        folder = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        totals[disk := folder.stat().st_dev] += size
+        if totals[disk] > (free := shutil.disk_usage(folder).free):
+            return (
+                f"the model is too large for the disk of {path}: the run writes "
+                f"{gib(totals[disk])} there, and {gib(free)} is free. Try workdir= and HF_HOME "
+                "on a larger disk, or model.weights=random"
+            )
+    return None

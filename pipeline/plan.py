@@ -1,0 +1,137 @@
+"""From a config to the steps of a run, each with its key and what is known of it."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+import bringup
+from bringup.errors import InputError
+from bringup.pipeline.config import Config
+from bringup.pipeline.machine import Gpu, environment, visible_gpus
+from bringup.pipeline.setup import Setup
+from bringup.pipeline.source import find_source
+from bringup.pipeline.stage import Stage
+from bringup.pipeline.store import Manifest, Result, Store, digest
+from bringup.runtime.config import EngineConfig, RandomWeights
+
+Status = Literal["planned", "cached", "skipped", "done", "failed"]
+
+
+@dataclass
+class Step:
+    name: str
+    stage: Stage
+    status: Status = "planned"
+    note: str = ""  # why it was skipped, or failed
+    key: str = ""
+    result: Result | None = None  # None if skipped
+    inputs: list["Step"] = field(default_factory=list)  # without the skipped ones
+    manifest: Manifest | None = None
+
+    @property
+    def dir(self) -> Path:
+        assert self.result is not None
+        return self.result.dir
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.manifest.metrics if self.manifest else {}
+
+
+@dataclass(frozen=True)
+class Plan:
+    setup: Setup
+    engine: EngineConfig  # before its inputs configure it
+    gpus: list[Gpu]
+    steps: list[Step]  # inputs first
+    download_bytes: int  # of the checkpoint, if the hub's cache lacks it
+
+    @property
+    def pending(self) -> list[Step]:
+        return [step for step in self.steps if step.status == "planned"]
+
+    @property
+    def needs_download(self) -> bool:
+        return self.download_bytes > 0 and any(step.stage.reads_weights for step in self.pending)
+
+
+def make_plan(config: Config, store: Store, run_name: str) -> Plan:
+    gpus = [] if config.engine.device == "cpu" else visible_gpus()
+    if config.engine.device == "cuda" and not gpus:
+        raise InputError("engine.device=cuda, but nvidia-smi and CUDA_VISIBLE_DEVICES give no GPU")
+    source = find_source(config.model, store)
+    setup = Setup(
+        name=str(config.model.path),
+        config=source.config,
+        source=source.model,
+        source_key=source.key,
+        stored_formats=source.formats,
+        quant=config.quant,
+        eplb=config.eplb,
+        ranks=config.ranks,
+        device="cuda" if gpus else "cpu",
+    )
+    if setup.ranks > (experts := setup.architecture.moe.experts):
+        raise InputError(f"too many ranks: ranks={setup.ranks}, but a layer has {experts} experts")
+    steps = _steps(config, setup)
+    measured_on = environment(gpus[: setup.ranks]), _code_hash(store)
+    for step in steps:
+        stage = step.stage
+        if step.status == "skipped":
+            continue
+        files = {name: store.content(path) for name, path in stage.files(setup).items()}
+        inputs = {other.name: other.key for other in step.inputs}
+        parts = [step.name, stage.version, asdict(stage) | files, inputs, stage.depends_on(setup)]
+        if stage.measures or stage.needs == "engine":
+            parts.append(measured_on)
+        if stage.needs == "engine":
+            engine = replace(config.engine, device=setup.device)
+            parts += [engine, setup.source_key, setup.formats, setup.ranks]
+        step.key = digest(parts if stage.cacheable else run_name)
+        step.result = store.result(step.name, step.key)
+        if manifest := step.result.read():
+            step.status, step.manifest = "cached", manifest
+    return Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes)
+
+
+def _steps(config: Config, setup: Setup) -> list[Step]:
+    sections = config.sections()
+    engine_inputs = ("convert", "place", *(["tune"] if "tune" in config.stages else []))
+    steps: dict[str, Step] = {}
+
+    def add(name: str) -> Step:
+        if name not in steps:
+            step = Step(name, stage := sections[name])
+            if reason := stage.skip(setup):
+                step.status, step.note = "skipped", reason
+            else:
+                stage.check(setup)
+                implied = engine_inputs if stage.needs == "engine" else ()
+                inputs = [add(other) for other in dict.fromkeys(implied + stage.inputs(setup))]
+                step.inputs = [other for other in inputs if other.status != "skipped"]
+            steps[name] = step
+        return steps[name]
+
+    # Engine stages come together, to share a job, and one that never ends comes last.
+    def lateness(name: str) -> tuple[bool, bool]:
+        return sections[name].needs == "engine", not sections[name].cacheable
+
+    for name in sorted(config.stages, key=lateness):
+        add(name)
+    return list(steps.values())
+
+
+def _engine(config: Config, setup: Setup) -> EngineConfig:
+    model = setup.source
+    if isinstance(model.weights, RandomWeights):
+        model = replace(model, weights=replace(model.weights, formats=setup.formats))
+    settings = asdict(config.engine) | {"device": setup.device}
+    del settings["name"]
+    return EngineConfig(model, setup.ranks, **settings)
+
+
+def _code_hash(store: Store) -> str:
+    package = Path(bringup.__file__).parent
+    return store.contents(
+        file for folder in ("kernels", "runtime") for file in (package / folder).rglob("*.py")
+    )
