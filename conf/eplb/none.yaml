@@ -1,0 +1,2 @@
+# Experts are dealt to the ranks in order.
+name: none
