@@ -34,5 +34,4 @@ def _total(architecture: Architecture, experts: int, size: Callable[[Weight], in
 
 
 def _stored(weight: Weight, formats: Mapping[str, str]) -> int:
-    stored = as_written(weight.name, weight.shape, formats.get(weight.kind, "bf16"))
-    return sum(part.size for part in stored.parts)
+    return as_written(weight.name, weight.shape, formats.get(weight.kind, "bf16")).size

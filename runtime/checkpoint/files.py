@@ -41,17 +41,21 @@ def check_scheme(config: Mapping[str, Any]) -> None:
 
 
 def read_tensors(folder: Path, architecture: Architecture) -> dict[str, Stored]:
-    """Every tensor in the folder, under the name that the architecture has for it."""
-    check_scheme(read_config(folder))
+    """The folder's tensors by the architecture's names for them, less any layers that it cuts."""
+    config = read_config(folder)
+    check_scheme(config)
     if (folder / "hf_quant_config.json").exists():  # older exports say so nowhere else
         check_scheme({"quantization_config": {"quant_method": "modelopt"}})
+    layers = range(architecture.layers, describe(config).layers)
+    cut = tuple(f"{architecture.layer_name(layer)}." for layer in layers)
     tensors: dict[str, Stored] = {}
     for file in shard_files(folder):
         for tensor in read_header(file):
             name = architecture.own_name(tensor.name)
             if name in tensors:
                 raise InputError(f"{name} is stored twice: in {tensors[name].file} and {file}")
-            tensors[name] = tensor
+            if not name.startswith(cut):
+                tensors[name] = tensor
     return tensors
 
 
@@ -83,9 +87,7 @@ def audit(folder: Path, architecture: Architecture) -> dict[str, str]:
         used.update(part.name for part in stored.parts)
         found.setdefault(weight.kind, set()).add(stored.format)
 
-    layers = describe(read_config(folder)).layers
-    cut = (f"{architecture.layer_name(layer)}." for layer in range(architecture.layers, layers))
-    skipped = (*architecture.unused, *cut, *(["lm_head.weight"] if architecture.tied_head else []))
+    skipped = (*architecture.unused, *(["lm_head.weight"] if architecture.tied_head else []))
     unknown = [
         tensor.name
         for name, tensor in tensors.items()

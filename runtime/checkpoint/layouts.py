@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from bringup.errors import InputError
-from bringup.runtime.architecture import Weight
+from bringup.runtime.architecture import QUANTIZABLE, Weight
 from bringup.runtime.checkpoint.shards import Stored
 
 FLOATS = ("BF16", "F16", "F32")
@@ -38,6 +38,10 @@ class StoredWeight(NamedTuple):
     def dtypes(self) -> tuple[str, ...]:
         return tuple(part.dtype for part in self.parts)
 
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
     def at(self, index: int) -> "StoredWeight":
         return StoredWeight(self.format, tuple(part.at(index) for part in self.parts))
 
@@ -53,9 +57,21 @@ class StoredWeight(NamedTuple):
         return StoredWeight(self.format, tuple(pieces))
 
 
-def as_written(name: str, shape: tuple[int, ...], format: str) -> StoredWeight:
+def check_recipe(formats: Mapping[str, str]) -> None:
+    for kind, format in formats.items():
+        if kind not in QUANTIZABLE:
+            raise InputError(f"quant.formats takes {' and '.join(QUANTIZABLE)}, not {kind!r}")
+        if format not in LAYOUTS:
+            raise InputError(f"quant.formats.{kind} is {format!r}; supported: {', '.join(LAYOUTS)}")
+
+
+def as_written(
+    name: str, shape: tuple[int, ...], format: str, dtypes: tuple[str, ...] | None = None
+) -> StoredWeight:
     """The tensors that we would write, not yet in any file."""
-    parts = (Stored(name + p.suffix, p.dtypes[0], p.shape(shape)) for p in LAYOUTS[format])
+    layout = LAYOUTS[format]
+    typed = zip(layout, dtypes or [part.dtypes[0] for part in layout], strict=True)
+    parts = (Stored(name + part.suffix, dtype, part.shape(shape)) for part, dtype in typed)
     return StoredWeight(format, tuple(parts))
 
 

@@ -32,7 +32,7 @@ class Text(Decoder):
     moe_intermediate_size: Size
     shared_expert_intermediate_size: Size
     norm_topk_prob: Literal[True] = True
-    mlp_only_layers: Annotated[list[int], Field(max_length=0)] = []
+    mlp_only_layers: list[int] = Field(default=[], max_length=0)
     mtp_num_hidden_layers: Annotated[int, Field(ge=0, le=100)] = 1
 
 

@@ -1,0 +1,3 @@
+# Run the checkpoint as it is stored.
+name: source
+formats: {}

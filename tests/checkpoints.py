@@ -1,0 +1,104 @@
+"""Helpers that edit tiny checkpoints, and that lay out published ones as sparse files."""
+
+import json
+import math
+
+from safetensors.torch import load_file, save_file
+
+from bringup.runtime.checkpoint.convert import convert
+from bringup.runtime.checkpoint.files import read_config
+from bringup.runtime.checkpoint.plan import plan_conversion
+from bringup.runtime.models import describe
+
+FP8 = {"projection": "fp8", "expert": "fp8"}
+BF16 = {"projection": "bf16", "expert": "bf16"}
+
+
+def architecture_of(folder):
+    return describe(read_config(folder))
+
+
+def tensors_of(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def rewrite(source, folder, change=None, **settings):
+    """A one-file copy, after `change` has edited its tensors and `settings` its config."""
+    tensors = tensors_of(source)
+    if change:
+        change(tensors)
+    folder.mkdir(exist_ok=True)
+    save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(read_config(source) | settings))
+    return folder
+
+
+def converted(source, output, formats, **options):
+    output.mkdir(exist_ok=True)
+    plan = plan_conversion(source, architecture_of(source), formats, **options)
+    convert(plan, source, output, lambda done, total: None)
+    return output
+
+
+def qwen3_5_config(hidden, layers, heads, value_heads, experts, top_k, width):
+    text = {
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "num_experts": experts,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": width,
+    }
+    vision = {"out_hidden_size": hidden}
+    return {"model_type": "qwen3_5_moe", "text_config": text, "vision_config": vision}
+
+
+QWEN_35B = qwen3_5_config(2048, 40, 16, 32, 256, 8, 512)
+QWEN_397B = qwen3_5_config(4096, 60, 32, 64, 512, 10, 1024)
+
+
+def mtp_tensors(shapes, attention_layer):
+    """The shapes of an MTP module: a layer like the given one, its experts stored one by one."""
+    at = f"model.language_model.layers.{attention_layer}."
+    mtp = {n.replace(at, "mtp.layers.0."): shape for n, shape in shapes.items() if at in n}
+    del mtp["mtp.layers.0.mlp.experts.gate_up_proj"]
+    experts, hidden, width = mtp.pop("mtp.layers.0.mlp.experts.down_proj")
+    for expert in range(experts):
+        at = f"mtp.layers.0.mlp.experts.{expert}"
+        mtp[f"{at}.gate_proj.weight"] = mtp[f"{at}.up_proj.weight"] = (width, hidden)
+        mtp[f"{at}.down_proj.weight"] = (hidden, width)
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        mtp[f"mtp.{norm}.weight"] = (hidden,)
+    return mtp | {"mtp.fc.weight": (hidden, 2 * hidden)}
+
+
+def save_sparse_release(config, folder):
+    """Qwen's bf16 release, with the shapes that transformers gives and no data on disk."""
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        settings = transformers.Qwen3_5MoeConfig.from_dict(json.loads(json.dumps(config)))
+        model = transformers.Qwen3_5MoeForConditionalGeneration(settings)
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    header, end = {}, 0
+    for name, shape in (shapes | mtp_tensors(shapes, 3)).items():
+        dtype, item = ("F32", 4) if name.endswith(("A_log", "_attn.norm.weight")) else ("BF16", 2)
+        start, end = end, end + item * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
