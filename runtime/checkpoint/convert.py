@@ -21,7 +21,7 @@ from bringup.runtime.checkpoint.reader import read_matrix, read_tensor
 from bringup.runtime.checkpoint.shards import INDEX, Stored
 from bringup.runtime.config import Progress
 
-PIECE = 2**18  # elements encoded at once: few enough to stay in a core's cache
+PIECE = 2**19  # elements encoded at once: few enough to stay in the processor's cache
 COPY_BYTES = 2**23
 # The tokenizer, chat templates, generation and preprocessor settings, and the licence.
 SIDE_FILES = (
@@ -79,6 +79,9 @@ def _side_files(source: Path) -> list[Path]:
 @contextmanager
 def _workers() -> Iterator[Executor]:
     """A weight to each core, which is quicker than all cores on each small piece."""
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then each
+    # piece's temporaries are faulted in afresh, which takes longer than the arithmetic.
+    torch.empty(2**24, dtype=torch.uint8)
     cores = torch.get_num_threads()
     pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
     try:
