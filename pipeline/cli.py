@@ -5,7 +5,10 @@ import signal
 import sys
 import time
 import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -29,17 +32,27 @@ def main() -> None:
 
 @hydra.main(config_path="pkg://bringup.conf", config_name="config", version_base="1.3")
 def _application(composed: DictConfig) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for `cmd &`
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    _on_stop_signals(_quit)
     try:
         launch(parse(composed))
     except (InputError, StageError, OSError) as error:
         sys.exit(f"error: {redact(str(error))}")
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr, flush=True)
-        os._exit(130)  # an ordinary exit would wait for the threads of a download
+        _quit()
+
+
+def _on_stop_signals(handler: Callable[[int, FrameType | None], object]) -> None:
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, handler)
+
+
+def _quit(*_: object) -> None:
+    """An exception would wait for the threads that hash or download, which need no clean-up."""
+    with suppress(OSError):  # the terminal may be gone
+        os.write(2, b"interrupted\n")
+    os._exit(130)
 
 
 def launch(config: Config) -> None:
@@ -76,6 +89,7 @@ def launch(config: Config) -> None:
             raise InputError(problem)
     tracker = Tracker(config, plan, store.workdir)
     with tracker.running():
+        _on_stop_signals(signal.default_int_handler)
         try:
             for step in plan.steps:
                 if step.status != "planned":

@@ -79,7 +79,6 @@ class Supervisor:
             interrupted = True
         finally:
             self._stop(controller)
-            self._read_events()
         # The rename is what counts: a job can die between that and its event.
         for step in self.job.steps:
             if step.status == "planned" and not self._end(step, "done"):
@@ -141,20 +140,30 @@ class Supervisor:
         self.on_end(step)
 
     def _stop(self, controller: psutil.Process) -> None:
-        if self.worker and is_alive(self.worker):
-            deadline = time.monotonic() + GRACE_SECONDS
-            with suppress(psutil.NoSuchProcess, KeyboardInterrupt):  # a second Ctrl-C cuts it short
-                self.worker.send_signal(signal.SIGINT)
-                while is_alive(self.worker) and time.monotonic() < deadline:
-                    time.sleep(0.05)
+        self._read_events()
+        family = []
         with suppress(psutil.NoSuchProcess):
             controller.suspend()  # so that it starts nothing more
-            for process in (*controller.children(recursive=True), controller):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            family = [controller, *controller.children(recursive=True)]
+            controller.kill()
         if self.worker:
+            with suppress(psutil.NoSuchProcess):
+                self.worker.send_signal(signal.SIGINT)
+                _wait([self.worker])
             with suppress(ProcessLookupError):  # orphans are no one's children, but keep the group
                 os.killpg(self.worker.pid, signal.SIGKILL)
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        _wait(family)  # until they let go of their locks and GPUs
+        self._read_events()
+
+
+def _wait(processes: list[psutil.Process]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    with suppress(KeyboardInterrupt):  # a second Ctrl-C cuts it short
+        while any(map(is_alive, processes)) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def _shorten(error: str) -> str:

@@ -49,6 +49,8 @@ def _memory(plan: Plan) -> str | None:
         return None
     memory = min(sizes) if plan.gpus else host_memory()
 
+    ranks_here = min(setup.ranks, len(plan.gpus) or 1)
+
     def need(setup: Setup) -> int:
         weights = rank_bytes(setup, dtype)
         return weights if plan.gpus else setup.ranks * (weights + CPU_RANK_BYTES)
@@ -58,7 +60,7 @@ def _memory(plan: Plan) -> str | None:
 
     def cut(layers: int) -> Setup:
         source = replace(setup.source, architecture=setup.architecture.first_layers(layers))
-        return replace(setup, source=source)
+        return replace(setup, source=source, ranks=ranks_here)
 
     if fits(setup):
         return None
@@ -70,8 +72,8 @@ def _memory(plan: Plan) -> str | None:
         options.append(f"ranks={ranks}" + f" on {ranks} such GPUs" * bool(plan.gpus))
     depths = range(1, setup.architecture.layers)
     if layers := bisect_left(depths, True, key=lambda count: not fits(cut(count))):
-        options.append(f"model.weights=random model.layers={layers}")
-    where = "on each GPU, which has" if plan.gpus else "on CPU, and this machine has no more than"
+        options.append(f"model.weights=random model.layers={layers} ranks={ranks_here}")
+    where = "on each GPU, which has" if plan.gpus else "on CPU, and this machine has"
     return (
         f"the model is too large for memory: with ranks={setup.ranks} its weights need "
         f"{gib(need(setup))} {where} {gib(memory)} ({WEIGHT_SHARE:.0%} may hold weights). "

@@ -125,7 +125,7 @@ def _engine(config: Config, setup: Setup) -> EngineConfig:
     model = setup.source
     if isinstance(model.weights, RandomWeights):
         model = replace(model, weights=replace(model.weights, formats=setup.formats))
-    settings = asdict(config.engine) | {"device": setup.device}
+    settings = asdict(replace(config.engine, device=setup.device))
     del settings["name"]
     return EngineConfig(model, setup.ranks, **settings)
 

@@ -62,17 +62,17 @@ class Display:
             self.say(f"to download: about {gib(plan.download_bytes)}")
 
     def table(self, plan: Plan, workdir: Path) -> None:
-        table = Table("stage", "status", "seconds", "results", box=None, pad_edge=False)
-        table.add_column(f"in {workdir.name}/artifacts", no_wrap=True)
+        table = Table("stage", "status", "seconds", "results", "KEY", box=None, pad_edge=False)
         for step in plan.steps:
             names = [name for name in step.stage.headline if name in step.metrics] or step.metrics
             results = "\n".join(f"{name} {_number(step.metrics[name])}" for name in names)
-            folder = f"{step.name}/{step.dir.name}" if step.manifest else ""
+            folder = step.dir.name if step.manifest else ""
             note = step.note.partition("\n")[0]
             title = f"{label}, not {step.name}" if (label := step.stage.label()) else step.name
             row = title, step.status, _seconds(step), note or results, folder
             table.add_row(*row, style=COLOURS[step.status])
         self.console.print(table)
+        self.say(f"results: {workdir}/artifacts/STAGE/KEY")
 
 
 def _seconds(step: Step) -> str:

@@ -35,6 +35,7 @@ def find_source(model: Model, store: Store) -> Source:
         raise InputError("set model.path to a checkpoint folder or a hub id")
     on_hub = _is_hub_id(model.path)
     random = model.weights == "random"
+    folder: Path | None
     if not on_hub:
         folder = Path(model.path).expanduser().resolve()
     elif model.config:
@@ -83,7 +84,7 @@ def _snapshot(repo: str, revision: str) -> Path | None:
     """The cached folder, which is named after its commit."""
     from huggingface_hub import try_to_load_from_cache
 
-    with hub_errors(repo):
+    with _hub_errors(repo):
         config = try_to_load_from_cache(repo, "config.json", revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
@@ -98,7 +99,7 @@ def _is_complete(snapshot: Path) -> bool:
 def _download_config(repo: str, revision: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    with hub_errors(f"{repo}, which is not a local folder either,"):
+    with _hub_errors(f"{repo}, which is not a local folder either,"):
         return Path(hf_hub_download(repo, "config.json", revision=revision)).parent
 
 
@@ -106,7 +107,7 @@ def download(model: Model) -> None:
     from huggingface_hub import snapshot_download
 
     assert model.path is not None
-    with hub_errors(model.path):
+    with _hub_errors(model.path):
         folder = snapshot_download(
             model.path, revision=model.revision, allow_patterns=PATTERNS, ignore_patterns="*/*"
         )
@@ -115,7 +116,7 @@ def download(model: Model) -> None:
 
 
 @contextmanager
-def hub_errors(what: str) -> Iterator[None]:
+def _hub_errors(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each version of the client raises its HTTP library's own types

@@ -91,7 +91,7 @@ class Store:
         self.read_only = read_only
 
     def result(self, stage: str, key: str) -> Result:
-        return Result(self.workdir / "artifacts" / stage / key[:16])
+        return Result(self.workdir / "artifacts" / stage / key[:12])
 
     def content(self, path: Path) -> str:
         """The hash of a file, or of the visible files directly in a folder."""

@@ -44,6 +44,8 @@ class Tracker:
         }
         try:
             with locked(workdir / ".mlflow.lock"):  # two processes cannot both create the tables
+                if not remote:
+                    _create_database(workdir / "mlflow.db")
                 self.client = MlflowClient(uri)
                 experiment = self._experiment(None if remote else workdir / "mlflow-artifacts")
             self._close_abandoned(experiment)
@@ -81,6 +83,7 @@ class Tracker:
                     folder = str(Path(step.name, name).parent)
                     self.client.log_artifact(self.run_id, str(step.dir / name), folder)
         prefix = step.stage.label() or step.name
+        values = {re.sub(r"[^\w./ -]", "_", key): value for key, value in values.items()}
         now = int(time.time() * 1000)
         self.client.log_batch(
             self.run_id,
@@ -105,6 +108,17 @@ class Tracker:
                     if is_alive(process) and abs(process.create_time() - started) < 2:
                         continue
                 self.client.set_terminated(run.info.run_id, "KILLED")
+
+
+def _create_database(file: Path) -> None:
+    """By rename: MLflow cannot open a database whose creation was interrupted."""
+    from mlflow import MlflowClient
+
+    if not file.exists():
+        draft = file.with_name(f".{file.name}.partial")
+        draft.unlink(missing_ok=True)
+        MlflowClient(f"sqlite:///{draft}").search_experiments()
+        draft.rename(file)
 
 
 def redact(text: str) -> str:

@@ -21,7 +21,7 @@ record:
   tokens: 65536
 bench:
   concurrency: 128
-  requests: 512
+  requests: 256
   input_tokens: 2
   output_tokens: 512
   temperature: 1.0

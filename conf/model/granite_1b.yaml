@@ -39,5 +39,6 @@ bench:
   requests: 16
   input_tokens: 32
   output_tokens: 32
+  repeats: 1
 gsm8k:
   data: sample

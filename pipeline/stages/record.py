@@ -10,8 +10,8 @@ import numpy as np
 from bringup.errors import InputError
 from bringup.pipeline.config import require_positive
 from bringup.pipeline.prompts import prompts_file, read_prompts
+from bringup.pipeline.scoring.problems import HUB_ID, read_hub
 from bringup.pipeline.setup import Setup
-from bringup.pipeline.source import hub_errors
 from bringup.pipeline.stage import Context, Metrics, Stage
 
 GSM8K_TRAIN = "gsm8k_train"
@@ -87,13 +87,11 @@ class Record(Stage):
 
 
 def _gsm8k_train() -> list[str]:
-    import pyarrow.parquet
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    where = "openai/gsm8k", "main/train-00000-of-00001.parquet"
-    file = try_to_load_from_cache(*where, repo_type="dataset")
-    if not isinstance(file, str):
-        with hub_errors("GSM8K's train split (record.prompts=FILE would not need it)"):
-            file = hf_hub_download(*where, repo_type="dataset")
-    rows = pyarrow.parquet.read_table(file).to_pylist()
+    try:
+        rows = read_hub()["train"]
+    except InputError:
+        raise InputError(
+            f"record.prompts={GSM8K_TRAIN}: cannot get {HUB_ID} from the Hugging Face hub. "
+            "Try record.prompts=FILE, or record.prompts=sample for a quick check"
+        ) from None
     return [f"Question: {row['question']}\nAnswer: {row['answer']}" for row in rows]

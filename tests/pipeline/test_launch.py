@@ -1,0 +1,192 @@
+"""The whole pipeline, as a user runs it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.tiny import save_tiny
+
+LAUNCH = Path(__file__).parents[2] / "launch.py"
+ENDLESS = ["stages=[bench]", "ranks=2", "bench.requests=20000", "bench.output_tokens=1000"]
+
+
+class Launcher:
+    def __init__(self, folder):
+        self.folder, self.workdir = folder, folder / "work dir"
+        self.checkpoint = folder / "tiny"
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith("MLFLOW_")} | {
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_CACHE": str(folder / "hub"),
+            "CUDA_VISIBLE_DEVICES": "",
+            "STARTED_BY": str(folder),
+        }
+
+    def start(self, *overrides, summary="summary.json"):
+        base = ["model=custom", "model.path=tiny", "workdir='work dir'", f"summary={summary}"]
+        return subprocess.Popen(
+            [sys.executable, LAUNCH, *base, *overrides],
+            cwd=self.folder,
+            env=self.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def run(self, *overrides):
+        process = self.start(*overrides)
+        _, errors = process.communicate(timeout=300)
+        assert process.returncode == 0, errors
+        return self.summary()
+
+    def summary(self, file="summary.json"):
+        return json.loads((self.folder / file).read_text())["stages"]
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("STARTED_BY") == str(self.folder):
+                    found.append(process)
+        return found
+
+    def ranks(self):
+        return [p for p in self.processes() if "bringup.runtime.worker" in " ".join(p.cmdline())]
+
+    def runs(self):
+        """Newest first."""
+        from mlflow import MlflowClient
+
+        self.client = MlflowClient(f"sqlite:///{self.workdir}/mlflow.db")
+        return self.client.search_runs(
+            [self.client.get_experiment_by_name("bringup").experiment_id]
+        )
+
+    def results(self, stage):
+        found = (self.workdir / "artifacts" / stage).glob("*")
+        return [path for path in found if path.is_dir()]
+
+
+def statuses(summary):
+    return {name: stage["status"] for name, stage in summary.items()}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory):
+    launcher = Launcher(tmp_path_factory.mktemp("launch"))
+    save_tiny("granite", launcher.checkpoint)
+    yield launcher
+    for process in launcher.processes():
+        process.kill()
+
+
+def test_runs_once_and_then_only_what_changed(launcher):
+    settings = ["quant=fp8", "ranks=2", "stages=[record,tune,infer]", "infer.max_tokens=4"]
+    first = launcher.run(*settings, "eplb=static")
+    made = ("record", "convert", "place", "infer")
+    assert statuses(first) == dict.fromkeys(made, "done") | {"tune": "skipped"}
+    load = json.loads(Path(first["record"]["dir"], "load.json").read_text())["logical_count"]
+    assert [sum(layer) for layer in load] == [3 * first["record"]["metrics"]["tokens"]] * 2
+
+    shutil.copytree(launcher.checkpoint, launcher.folder / "moved")
+    second = launcher.run(*settings, "eplb=static", "model.path=moved")
+    assert statuses(second) == dict.fromkeys(made, "cached") | {"tune": "skipped"}
+    run = launcher.runs()[0]
+    assert run.info.status == "FINISHED"
+    assert (run.data.params["quant.name"], run.data.tags["weights"]) == ("fp8", "checkpoint")
+    for name in made:
+        assert second[name]["metrics"] == first[name]["metrics"]
+        assert run.data.metrics[f"{name}/seconds"] > 0
+        for key, value in first[name]["metrics"].items():
+            assert run.data.metrics[f"{name}/{key}"] == value
+    logged = launcher.client.list_artifacts(run.info.run_id, "record")
+    assert "record/load.json" in [file.path for file in logged]
+
+    third = statuses(launcher.run(*settings, "eplb=none", "dry_run=true"))
+    assert (third["convert"], third["infer"]) == ("cached", "planned")
+    assert {path.name for path in launcher.folder.iterdir()} == {
+        "tiny",
+        "moved",
+        "work dir",
+        "summary.json",
+    }
+
+
+def test_two_launchers_share_one_result(launcher):
+    settings = ["stages=[convert,record,gsm8k]", "quant=fp8", "model.weights=random"]
+    both = [launcher.start(*settings, summary=f"'work dir/{i}.json'") for i in range(2)]
+    for process in both:
+        assert process.wait(300) == 0, process.stderr.read()
+    one, other = (launcher.summary(f"work dir/{i}.json") for i in range(2))
+    assert sorted([one["record"]["status"], other["record"]["status"]]) == ["cached", "done"]
+    assert one["record"]["dir"] == other["record"]["dir"]
+    assert one["convert"]["status"] == one["gsm8k"]["status"] == "skipped"
+    assert launcher.runs()[0].data.tags["weights"] == "random"
+
+
+@pytest.mark.parametrize(
+    ("stop", "code", "status"),
+    [
+        (lambda process, rank: os.killpg(process.pid, signal.SIGINT), 130, "KILLED"),
+        (lambda process, rank: process.terminate(), 130, "KILLED"),
+        (lambda process, rank: process.kill(), -9, "KILLED"),
+        (lambda process, rank: rank.kill(), 1, "FAILED"),
+        (lambda process, rank: rank.parent().kill(), 1, "FAILED"),
+    ],
+    ids=["ctrl-c", "launcher terminated", "launcher killed", "rank killed", "job killed"],
+)
+def test_a_stopped_stage_leaves_nothing_behind(launcher, stop, code, status):
+    process = launcher.start(*ENDLESS)
+    wait_for(lambda: len(launcher.ranks()) == 2 or process.poll() is not None)
+    stop(process, launcher.ranks()[1])
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode == code, errors
+    assert "Traceback" not in errors
+    wait_for(lambda: not launcher.processes())
+    assert launcher.results("bench") == []
+    run = launcher.runs()[0].info.run_id
+    if code == -9:  # the next launch closes its run
+        launcher.run("stages=[tune]")
+    else:
+        assert launcher.summary()["bench"]["status"] == "failed"
+    assert launcher.client.get_run(run).info.status == status
+
+
+def test_a_dry_run_imports_nothing_slow_and_writes_nothing(tmp_path):
+    command = [sys.executable, "-X", "importtime", LAUNCH, "dry_run=true"]
+    env = Launcher(tmp_path).env
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "hydra" in imported
+    assert not imported & {"torch", "transformers", "mlflow", "lm_eval", "datasets"}
+    assert "of weights per rank" in done.stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [("rnaks=2", "rnaks"), ("ranks=two", "'two'"), ("ranks=11", "too many ranks")],
+)
+def test_errors_are_short(launcher, override, cause):
+    process = launcher.start(override)
+    _, errors = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert cause in errors
+    assert len(errors.splitlines()) <= 8

@@ -1,0 +1,222 @@
+"""Configs, keys and refusals: all that happens before a job starts."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+
+from bringup.errors import InputError
+from bringup.pipeline import fit, machine
+from bringup.pipeline.config import parse, schema
+from bringup.pipeline.plan import make_plan
+from bringup.pipeline.store import Store
+from bringup.pipeline.tracking import redact
+from tests.tiny import save_tiny
+
+H200 = "NVIDIA H200, 143771, 580.65"
+
+
+@pytest.fixture(autouse=True)
+def offline_machine(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(fit, "host_memory", lambda: 24 * 2**30)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    install_gpus(0)
+    ConfigStore.instance().store("schema", schema())
+    with initialize_config_module("bringup.conf", version_base="1.3"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    save_tiny("granite", folder := tmp_path_factory.mktemp("tiny"))
+    return folder
+
+
+@pytest.fixture
+def tiny(saved):
+    shutil.copytree(saved, "tiny")
+    return "model=custom model.path=tiny"
+
+
+def install_gpus(count, kind=H200):
+    rows = "".join(f"echo '{i}, GPU-{i}abc, {kind}'\n" for i in range(count))
+    Path("nvidia-smi").write_text(f"#!/bin/sh\n{rows or 'exit 6'}")
+    Path("nvidia-smi").chmod(0o755)
+
+
+def plan(overrides=""):
+    return make_plan(parse(compose("config", overrides.split())), Store(Path("work")), "run")
+
+
+def keys(overrides):
+    return {step.name: step.key for step in plan(overrides).steps if step.key}
+
+
+def refusal(overrides):
+    return fit.misfit(plan(overrides), Path("work"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "billions", "active_experts"),
+    [
+        ("granite_1b", 1.3, 8),
+        ("qwen3_5_35b", 35, 8),
+        ("qwen3_5_122b", 122, 8),
+        ("qwen3_5_397b", 397, 10),
+    ],
+)
+def test_recipes_have_their_published_size(recipe, billions, active_experts):
+    setup = plan(f"model={recipe} quant=bf16 eplb=none ranks=1").setup
+    assert fit.rank_bytes(setup, "bfloat16") / 2e9 == pytest.approx(billions, rel=0.03)
+    assert setup.architecture.moe.top_k == active_experts
+
+
+def test_the_command_line_beats_the_recipe():
+    for overrides, expected in {
+        "": ("fp8", "static", 2),
+        "quant=bf16 eplb=none ranks=3": ("bf16", "none", 3),
+    }.items():
+        setup = plan(overrides).setup
+        assert (setup.quant.name, setup.eplb.name, setup.ranks) == expected
+
+
+def test_random_weights_on_an_offline_gpu():
+    install_gpus(1)
+    made = plan("model=qwen3_5_35b model.weights=random eplb=none ranks=1 stages=[bench,tune]")
+    assert [step.name for step in made.pending] == ["record", "tune", "bench"]
+    assert [step.name for step in made.pending[-1].inputs] == ["tune"]
+    assert (made.engine.device, made.engine.model.weights.formats["expert"]) == ("cuda", "fp8")
+    assert not made.needs_download
+    assert fit.misfit(made, Path("work")) is None
+
+
+def test_the_default_recipe_runs_beside_one_gpu():
+    install_gpus(1)
+    assert plan().setup.device == "cpu"
+    assert "too many ranks" in refusal("engine.device=cuda")
+
+
+@pytest.mark.parametrize(
+    ("selection", "count"),
+    [("", 0), ("-1", 0), ("2", 1), ("3, 0", 2), ("0,9,1", 1), ("GPU-1a,GPU-2abc", 2), ("MIG-7", 1)],
+)
+def test_cuda_visible_devices(selection, count, monkeypatch):
+    install_gpus(4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
+    assert len(machine.visible_gpus()) == count
+
+
+def test_a_gpu_that_hides_its_memory_is_not_refused():
+    install_gpus(1, "NVIDIA GB10, [N/A], 580.65")
+    assert refusal("model=qwen3_5_35b model.weights=random") is None
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_what_is_suggested_for_a_model_too_large_fits(gpus):
+    install_gpus(gpus)
+    message = refusal("model=qwen3_5_397b ranks=1")
+    assert "too large for memory" in message
+    assert "ranks=1" in refusal("model=qwen3_5_397b").partition("Try")[2]
+    assert ("ranks=4 on 4 such GPUs" in message) == bool(gpus)
+    layers = int(re.search(r"model.layers=(\d+)", message)[1])
+    cut = "model=qwen3_5_397b ranks=1 model.weights=random model.layers="
+    assert refusal(f"{cut}{layers}") is None
+    assert refusal(f"{cut}{layers + 1}") is not None
+
+
+def test_the_download_and_the_conversion_share_a_disk(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=80e9))
+    assert refusal("model=qwen3_5_35b stages=[record]") is None
+    assert "too large for the disk" in refusal("model=qwen3_5_35b stages=[convert]")
+
+
+@pytest.mark.parametrize(
+    ("change", "rerun"),
+    [
+        ("eplb=none", {"infer"}),
+        ("ranks=1", {"place", "infer"}),
+        ("quant=bf16", {"infer"}),
+        ("engine.dtype=float32", {"infer"}),
+        ("record.tokens=9", {"record", "place", "infer"}),
+        ("model.seed=1 cluster.timeout_minutes=5 bench.requests=3", set()),
+    ],
+)
+def test_a_change_reruns_only_what_it_affects(tiny, change, rerun):
+    base = f"{tiny} quant=fp8 eplb=static ranks=2 stages=[infer]"
+    before, after = keys(base), keys(f"{base} {change}")
+    assert {name for name in after if after[name] != before[name]} == rerun
+
+
+def test_files_are_keyed_by_content(tiny):
+    for name in ("a.txt", "b.txt"):
+        Path(name).write_text("one\n")
+    base = f"{tiny} stages=[record] record.prompts="
+    first = keys(f"{base}a.txt")
+    assert keys(f"{base}b.txt") == first
+    Path("b.txt").write_text("two\n")
+    assert keys(f"{base}b.txt") != first
+    with Path("tiny/model.safetensors").open("r+b") as file:
+        file.seek(-2, os.SEEK_END)
+        file.write(b"\x01\x02")
+    assert keys(f"{base}a.txt") != first
+
+
+def test_a_hub_checkpoint_is_keyed_by_its_commit(saved):
+    repo, found = Path("hub/models--some--tiny"), []
+    (repo / "refs").mkdir(parents=True)
+    overrides = "model=custom model.path=some/tiny stages=[record]"
+    for commit in ("a" * 40, "b" * 40):
+        shutil.copytree(saved, repo / "snapshots" / commit)
+        (repo / "refs/main").write_text(commit)
+        assert not plan(overrides).needs_download
+        found.append(keys(overrides))
+    assert found[0] != found[1]
+    assert keys(f"{overrides} model.revision={'a' * 40}") == found[0]
+    (repo / "snapshots" / commit / "model.safetensors").unlink()
+    assert plan(overrides).needs_download
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("+bench.concurency=4", "concurency"),
+        ("stages=[bnech]", "bnech is not one of"),
+        ("stages=[]", "stages is empty"),
+        ("ranks=0", "ranks=0"),
+        ("model.weights=rand", "rand is not one of"),
+        ("model.layers=3", "cannot keep 3 layers"),
+        ("model.path=null", "set model.path"),
+        ("model.path=/no/such", "no such folder"),
+        ("model.path=no/such", "not a local folder"),
+        ("model.path=tiny/config.json", "is a file"),
+        ("engine.device=cuda", "no GPU"),
+        ("record.prompts=absent.txt", "absent.txt"),
+    ],
+)
+def test_bad_settings_name_their_cause(tiny, overrides, cause):
+    with pytest.raises(InputError, match=re.escape(cause)):
+        plan(f"{tiny} {overrides}")
+
+
+def test_bad_checkpoints_name_their_cause(tiny):
+    os.truncate("tiny/model.safetensors", 100_000)
+    with pytest.raises(InputError, match="truncated"):
+        plan(tiny)
+    Path("tiny/config.json").write_text(json.dumps({"model_type": "llama"}))
+    with pytest.raises(InputError, match="unsupported architecture 'llama'"):
+        plan(tiny)
+
+
+def test_passwords_in_uris_are_hidden():
+    assert redact("at postgresql://me:p@ss@db:5432/runs") == "at postgresql://***@db:5432/runs"
