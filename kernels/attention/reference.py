@@ -1,0 +1,55 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bringup.kernels.attention import Heads, KvCache
+from bringup.kernels.batch import PAGE, Batch, runs
+from bringup.kernels.norm.reference import rms_norm
+
+
+def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Tensor:
+    """[rows, queries and gates + keys + values] to [rows, heads x head size]."""
+    kv_heads, _, _, size = cache.keys.shape
+    widths = (heads.count * (1 + heads.gated), kv_heads, kv_heads)
+    q, k, v = qkv.unflatten(1, (-1, size)).split(widths, dim=1)
+    if heads.gated:
+        q, gate = q[:, 0::2], q[:, 1::2]
+    if heads.norms:
+        q, k = rms_norm(q, heads.norms[0]), rms_norm(k, heads.norms[1])
+    q, k = (_rotate(x, heads.rotary[batch.positions]).to(qkv.dtype) for x in (q, k))
+
+    live = batch.slots >= 0
+    positions = batch.positions[live]
+    pages = batch.pages[batch.slots[live], positions // PAGE]
+    for store, new in zip(cache, (k, v), strict=True):
+        store[:, pages, positions % PAGE] = new[live].transpose(0, 1)
+
+    out = torch.zeros_like(q)
+    for slot, rows, position in runs(batch):
+        length = position + rows.stop - rows.start
+        held = batch.pages[slot, : -(-length // PAGE)]
+        keys, values = (store.index_select(1, held).flatten(1, 2)[:, :length] for store in cache)
+        out[rows] = _attend(q[rows], keys[None], values[None], heads.scale)
+    return (out * gate.sigmoid() if heads.gated else out).flatten(1)
+
+
+def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    """x: [rows, heads, head size]. rotary: [rows, 2, pairs]."""
+    cos, sin = rotary[:, :1], rotary[:, 1:]
+    pairs = rotary.shape[2]
+    first, second, rest = x.float().tensor_split((pairs, 2 * pairs), dim=2)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=2)
+
+
+def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """q: [rows, heads, size], the last of the sequence. keys: [1, KV heads, length, size]."""
+    rows, (_, kv_heads, length, size) = len(q), keys.shape
+    if rows == 1:  # a KV head's queries go in as rows, so that its keys are read once
+        grouped = q.view(1, kv_heads, -1, size)
+        return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(q.shape)
+    whole = rows == length
+    mask = None if whole else q.new_ones(rows, length, dtype=torch.bool).tril(length - rows)
+    out = F.scaled_dot_product_attention(
+        q.transpose(0, 1)[None], keys, values, mask, is_causal=whole, scale=scale, enable_gqa=True
+    )
+    return out[0].transpose(0, 1)

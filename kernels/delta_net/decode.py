@@ -1,0 +1,114 @@
+"""One token for each sequence. The state is read in every step, but written once in `JOURNAL`.
+
+In between, the true state is `exp(total) S + sum_j exp(total - decay_j) key_j value_j'`, over the
+journal's entries j, where `total` is the newest entry's decay.
+"""
+
+import triton
+import triton.language as tl
+
+from bringup.kernels import delta_net
+from bringup.kernels.batch import Batch
+from bringup.kernels.delta_net import DeltaState, DeltaWeights
+from bringup.kernels.delta_net.step import Step, head_sizes, load_gates, locate, store_gated
+from bringup.kernels.launch import await_inputs, launch
+from bringup.kernels.table import Settings, Table
+
+JOURNAL = tl.constexpr(delta_net.JOURNAL)
+SPACE = {"keys_per_warp": (4, 8, 16, 32), "warps": (1, 2, 4, 8)}
+
+
+def table_key(state: DeltaState) -> str:
+    return "delta_net heads={} size={}".format(*state.matrix.shape[1:3])
+
+
+def default_settings(sequences: int) -> Settings:
+    return {"keys_per_warp": 16, "warps": 8 if sequences <= 16 else 1}
+
+
+def advance(
+    step: Step, weights: DeltaWeights, state: DeltaState, batch: Batch, table: Table
+) -> None:
+    sequences, sizes = len(batch.ages), head_sizes(weights, state)
+    use = table.settings(table_key(state), sequences) or default_settings(sequences)
+    launch(
+        _advance,
+        (sizes["HEADS"], sequences),
+        *step,
+        *state[1:],
+        weights.decay_rate,
+        weights.dt_bias,
+        weights.norm.weight,
+        weights.norm.eps,
+        batch.slots,
+        batch.ages,
+        BLOCK_KEYS=min(use["keys_per_warp"] * use["warps"], sizes["SIZE"]),
+        num_warps=use["warps"],
+        **sizes,
+    )
+
+
+@triton.jit
+def _advance(
+    Qkvz, Ab, Mixed, Out, Matrix, Keys, Values, Decays, DecayRate, DtBias, Norm, eps, Slots, Ages,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    await_inputs(PDL)
+    head, row = tl.program_id(0), tl.program_id(1)
+    age, slot = tl.load(Ages + row), tl.load(Slots + row)
+    if age < 0:
+        return
+    own = slot.to(tl.int64) * HEADS + head
+    matrix, decays = Matrix + own * SIZE * SIZE, Decays + own * JOURNAL
+    keys, values = Keys + own * JOURNAL * SIZE, Values + own * JOURNAL * SIZE
+    q_at, k_at, v_at = locate(Mixed, row, head, KEY_HEADS, HEADS, SIZE)
+    dims, entries = tl.arange(0, SIZE), tl.arange(0, JOURNAL)[:, None]
+
+    held = age % JOURNAL
+    if (held == 0) & (age > 0):
+        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, BLOCK_KEYS, True)
+        tl.debug_barrier()  # the journal's first entry is about to be overwritten
+    else:
+        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, BLOCK_KEYS, False)
+
+    q, k = tl.load(q_at + dims).to(tl.float32), tl.load(k_at + dims).to(tl.float32)
+    v = tl.load(v_at + dims).to(tl.float32)
+    log_decay, beta = load_gates(Ab, DecayRate, DtBias, row, head, age >= 0, HEADS)
+    total = tl.load(decays + held - 1, held > 0, 0.0) + log_decay
+    live = entries < held
+    fading = tl.where(live, tl.exp(total - tl.load(decays + entries, live, 0.0)), 0.0)
+    past_keys = tl.load(keys + entries * SIZE + dims, live, 0.0).to(tl.float32)
+    past_values = tl.load(values + entries * SIZE + dims, live, 0.0) * fading
+    by_q = by_q * tl.exp(total) + tl.sum(tl.sum(past_keys * q, 1)[:, None] * past_values, 0)
+    by_k = by_k * tl.exp(total) + tl.sum(tl.sum(past_keys * k, 1)[:, None] * past_values, 0)
+
+    update = beta * (v - by_k)
+    tl.store(keys + held * SIZE + dims, k)
+    tl.store(values + held * SIZE + dims, update)
+    tl.store(decays + held, total)
+    out = by_q + tl.sum(q * k) * update
+    store_gated(Out, Qkvz, Norm, eps, out, row, head, age >= 0, KEY_HEADS, HEADS, SIZE)
+
+
+@triton.jit
+def _read(
+    matrix, q_at, k_at, keys, values, decays,
+    SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, FOLD: tl.constexpr,
+):  # fmt: skip
+    """S'q and S'k in one pass over S. With `FOLD`, that pass first adds a full journal to S."""
+    dims = tl.arange(0, SIZE)
+    by_q, by_k = tl.zeros((SIZE,), tl.float32), tl.zeros((SIZE,), tl.float32)
+    for start in range(0, SIZE, BLOCK_KEYS):
+        block = start + tl.arange(0, BLOCK_KEYS)[:, None]
+        state = tl.load(matrix + block * SIZE + dims, eviction_policy="evict_first")
+        if FOLD:
+            total = tl.load(decays + JOURNAL - 1)
+            state *= tl.exp(total)
+            for j in tl.static_range(JOURNAL):
+                value = tl.load(values + j * SIZE + dims[None, :]) * tl.exp(total - tl.load(decays + j))
+                state += tl.load(keys + j * SIZE + block).to(tl.float32) * value
+            tl.store(matrix + block * SIZE + dims, state)
+        by_q += tl.sum(state * tl.load(q_at + block).to(tl.float32), 0)
+        by_k += tl.sum(state * tl.load(k_at + block).to(tl.float32), 0)
+    return by_q, by_k

@@ -1,0 +1,50 @@
+"""The table of ops for a GPU."""
+
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from bringup.kernels.attention.gpu import attention
+from bringup.kernels.delta_net.gpu import delta_net
+from bringup.kernels.experts.gpu import experts, pack_experts
+from bringup.kernels.linear.gpu import linear, pack
+from bringup.kernels.norm.gpu import add_norm
+from bringup.kernels.ops import Branch, Ops
+from bringup.kernels.route.gpu import route
+from bringup.kernels.sample.gpu import sample
+from bringup.kernels.table import Table
+
+
+def gpu_ops(table: Table) -> Ops:
+    return Ops(
+        "triton",
+        pack=pack,
+        pack_experts=pack_experts,
+        linear=partial(linear, table=table),
+        add_norm=add_norm,
+        attention=attention,
+        delta_net=partial(delta_net, table=table),
+        route=route,
+        experts=partial(experts, table=table),
+        sample=sample,
+        overlap=overlap,
+    )
+
+
+def overlap(large: Branch, small: Branch) -> tuple[Tensor, Tensor]:
+    """In a CUDA graph, `small` runs beside `large`. Outside one, forking costs more than it saves."""
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return large(), small()
+    main, side = torch.cuda.current_stream(), _side_stream()
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        beside = small()
+    result = large()
+    main.wait_stream(side)
+    return result, beside
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()

@@ -1,0 +1,20 @@
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from bringup.kernels.linear import Rows
+from bringup.kernels.norm import Norm
+
+
+def add_norm(residual: Tensor, branches: Sequence[Tensor], norm: Norm) -> tuple[Tensor, Rows]:
+    """The new residual stream, and its normalised form. All are [rows, hidden]."""
+    total = residual.float()
+    for branch in branches:
+        total = total.add(branch, alpha=norm.branch_scale)
+    return total.to(residual.dtype), Rows(rms_norm(total, norm).to(residual.dtype))
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    """Over the last dimension, in fp32."""
+    return F.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)

@@ -1,0 +1,58 @@
+"""Problems in GSM8K's format: from the hub, from a folder, or the embedded sample."""
+
+import json
+from pathlib import Path
+
+from bringup.errors import InputError
+from bringup.pipeline.prompts import read_lines
+
+Problems = dict[str, list[dict[str, str]]]  # by split
+
+HUB_ID = "openai/gsm8k"
+SAMPLE = Path(__file__).with_name("sample")  # model-written, and no part of GSM8K
+SPLITS = {"train": 5, "test": 1}  # the fewest problems in each: the task takes 5 shots from train
+FIELDS = ("question", "answer")
+
+
+def read_folder(folder: Path) -> Problems:
+    if not folder.is_dir():
+        raise InputError(
+            f"gsm8k.data takes hub, sample, or a folder with train.jsonl and test.jsonl; "
+            f"{folder} is no folder"
+        )
+    problems = {}
+    for split, fewest in SPLITS.items():
+        file = folder / f"{split}.jsonl"
+        problems[split] = [_parse(line, where) for where, line in read_lines(file)]
+        if len(problems[split]) < fewest:
+            raise InputError(f"{file} has {len(problems[split])} problems, and needs {fewest}")
+    return problems
+
+
+def _parse(line: str, where: str) -> dict[str, str]:
+    try:
+        row = {key.lower(): value for key, value in json.loads(line).items()}
+    except (ValueError, AttributeError):
+        raise InputError(f"{where}: expected one JSON object a line") from None
+    if not all(isinstance(row.get(name), str) and row[name].strip() for name in FIELDS):
+        raise InputError(f'{where}: expected text in "question" and in "answer"')
+    # lm-eval compares all that follows the mark, so stray white space would fail a right answer.
+    answer = row["answer"].rstrip()
+    if "#### " not in answer:
+        raise InputError(f'{where}: the answer must end with "#### " and the number')
+    return {"question": row["question"], "answer": answer}
+
+
+def read_hub() -> Problems:
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        splits = datasets.load_dataset(HUB_ID, "main")
+    except Exception as error:  # the hub's client, its HTTP library and datasets share no base
+        raise InputError(
+            f"cannot get {HUB_ID} from the Hugging Face hub ({type(error).__name__}). Try "
+            "gsm8k.data=FOLDER, with train.jsonl and test.jsonl from "
+            "github.com/openai/grade-school-math, or gsm8k.data=sample for a quick check"
+        ) from None
+    return {split: splits[split].to_list() for split in SPLITS}

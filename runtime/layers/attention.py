@@ -1,0 +1,43 @@
+"""Grouped-query attention."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from bringup.kernels.attention import Heads, KvCache
+from bringup.kernels.batch import PAGE, Batch
+from bringup.kernels.linear import Rows
+from bringup.runtime.architecture import AttentionSpec
+from bringup.runtime.cache import Capacity
+from bringup.runtime.layers.builder import Builder
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec, name: str, build: Builder) -> None:
+        weights = spec.weights(name, build.architecture.hidden_size)
+        self.spec, self.ops, self.dtype = spec, build.ops, build.dtype
+        self.project_in = build.pack(weights["q"], weights["k"], weights["v"])
+        self.project_out = build.pack(weights["out"])
+        norms = None
+        if spec.qk_norm:
+            norms = build.norm(weights["q_norm"]), build.norm(weights["k_norm"])
+        rotary = _rotary_table(spec, build.max_length, build.device)
+        self.heads = Heads(spec.heads, spec.scale, spec.gated, rotary, norms)
+
+    def allocate(self, capacity: Capacity, device: torch.device) -> KvCache:
+        shape = (2, self.spec.kv_heads, capacity.pages, PAGE, self.spec.head_size)
+        return KvCache(*torch.empty(shape, dtype=self.dtype, device=device))
+
+    def __call__(self, x: Rows, cache: KvCache, batch: Batch) -> Tensor:
+        qkv = self.ops.linear(x, self.project_in)
+        out = self.ops.attention(qkv, self.heads, cache, batch)
+        return self.ops.linear(Rows(out), self.project_out)
+
+
+@lru_cache(maxsize=2)
+def _rotary_table(spec: AttentionSpec, length: int, device: torch.device) -> Tensor:
+    """[length, 2, pairs]. Angles are in fp32, as they were in training."""
+    frequencies = 1 / spec.rope_theta ** (torch.arange(0, spec.rotary_size, 2) / spec.rotary_size)
+    angles = torch.arange(length)[:, None] * frequencies
+    return torch.stack((angles.cos(), angles.sin()), dim=1).to(device)

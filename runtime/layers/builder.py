@@ -1,0 +1,35 @@
+"""What layers are built from."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bringup.kernels.linear import Packed
+from bringup.kernels.norm import Norm
+from bringup.kernels.ops import Ops
+from bringup.runtime.architecture import Architecture, Weight
+from bringup.runtime.parallel.exchange import Exchange
+from bringup.runtime.weights import Weights
+
+
+@dataclass(frozen=True)
+class Builder:
+    architecture: Architecture
+    weights: Weights
+    ops: Ops
+    exchange: Exchange
+    device: torch.device
+    dtype: torch.dtype
+    max_length: int
+
+    def pack(self, *parts: Weight) -> Packed:
+        return self.ops.pack([self.weights.matrix(part) for part in parts], self.dtype)
+
+    def vector(self, weight: Weight) -> Tensor:
+        return self.weights.tensor(weight).float()
+
+    def norm(self, weight: Weight, fp8_output: bool = False) -> Norm:
+        model = self.architecture
+        scale = self.vector(weight) + model.norm_offset  # in bf16, the sum would lose small weights
+        return Norm(scale, model.norm_eps, model.residual_scale, fp8_output)

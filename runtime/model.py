@@ -1,0 +1,64 @@
+"""A whole model on one rank. Every family is this, built from its `Architecture`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bringup.kernels.batch import Batch
+from bringup.kernels.linear import Rows
+from bringup.runtime.cache import Capacity
+from bringup.runtime.config import Progress
+from bringup.runtime.layers.block import Block, Stream
+from bringup.runtime.layers.builder import Builder
+
+Caches = Sequence[Sequence[Tensor]]  # one a layer
+
+
+class Embedding:
+    def __init__(self, build: Builder) -> None:
+        weight = build.architecture.outer_weights()["embedding"]
+        self.table = build.weights.tensor(weight).to(build.dtype)
+        self.scale = build.architecture.embedding_scale
+
+    def __call__(self, tokens: Tensor) -> Stream:
+        return Stream(self.table.index_select(0, tokens) * self.scale)
+
+
+class Model:
+    def __init__(self, build: Builder, progress: Progress) -> None:
+        self.architecture = model = build.architecture
+        self.ops, self.device = build.ops, build.device
+        self.slots = build.exchange.placement.slots_per_rank
+        weights = model.outer_weights()
+        self.embedding = Embedding(build)
+        self.norm = build.norm(weights["norm"])
+        self.head = build.pack(weights["embedding" if model.tied_head else "head"])
+        self.blocks: list[Block] = []
+        for layer in range(model.layers):
+            self.blocks.append(Block(layer, build))
+            progress(layer + 1, model.layers)
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        return any(b.mixer_norm.fp8_output or b.moe_norm.fp8_output for b in self.blocks)
+
+    def allocate(self, capacity: Capacity, device: torch.device) -> Caches:
+        return [block.mixer.allocate(capacity, device) for block in self.blocks]
+
+    def __call__(self, tokens: Tensor, caches: Caches, batch: Batch) -> Tensor:
+        """[rows] token ids to [rows, hidden] final states."""
+        stream = self.embedding(tokens)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            stream = block(stream, cache, batch)
+        return self.ops.add_norm(*stream, self.norm)[1].values
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits, scale = self.ops.linear(Rows(states), self.head), self.architecture.logit_scale
+        return logits if scale == 1 else logits.mul_(scale)
+
+    def active_slots(self) -> Tensor:
+        """How many of this rank's slots got a token in the latest batch, summed over layers."""
+        served = torch.stack([block.moe.served.flatten() for block in self.blocks])
+        hit = served.new_zeros(len(served), self.slots + 2)  # the two ends catch other ranks' slots
+        return hit.scatter_(1, served.clamp(-1, self.slots).long() + 1, 1)[:, 1:-1].sum()
