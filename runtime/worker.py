@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 RankLoader = Callable[[EngineConfig, int, Path, Progress], "Rank"]
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
-# New requests wake every rank. This bounds the wait of one whose peer took its message a step early.
+# New requests wake every rank. This bounds the wait of one whose peer heard a step early.
 IDLE_SECONDS = 0.05
 PR_SET_PDEATHSIG = 1
 

@@ -6,14 +6,15 @@ import uuid
 from collections.abc import Sequence
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from bringup.errors import InputError
 from bringup.runtime.query import Completion, Delta, Query
 from bringup.runtime.request import Sampling
 
 T = TypeVar("T")
-ListOf = Annotated[list[T], FailFast()]  # or a long list of the wrong type costs an error an item
+# Failing fast, or a long list of the wrong type would cost an error an item.
+ListOf = Annotated[list[T], Field(fail_fast=True)]
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_PROMPTS = 2048
