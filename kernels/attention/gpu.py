@@ -152,7 +152,8 @@ def _attend(
     offsets = tl.arange(0, BLOCK_KEYS)
     tile = offsets[:, None] * SIZE + tl.arange(0, SIZE)
     for first in range(start, end, BLOCK_KEYS):
-        at = (tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE) * SIZE + tile
+        page = tl.load(pages + first // PAGE).to(tl.int64)
+        at = (page * PAGE + first - first // PAGE * PAGE) * SIZE + tile
         if MASKED:  # what lies past the end was never written, and may be NaN
             live = (first + offsets < end)[:, None]
             k, v = tl.load(keys + at, live, 0.0), tl.load(values + at, live, 0.0)

@@ -1,0 +1,85 @@
+"""Compiles a model's kernels for a GPU that is not there: `python -m tests.kernels.compile_all 90`.
+
+Prints each kernel's name and shared memory as JSON.
+"""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bringup.kernels.formats import FORMATS
+from bringup.kernels.gpu_ops import gpu_ops
+from bringup.kernels.launch import compile_only
+from bringup.kernels.table import Table
+from bringup.runtime.cache import Capacity
+from bringup.runtime.eplb.placement import Placement
+from bringup.runtime.inputs import Shape
+from bringup.runtime.layers.builder import Builder
+from bringup.runtime.model import Model
+from bringup.runtime.models import describe
+from bringup.runtime.parallel.exchange import Exchange
+from bringup.runtime.runner import Runner
+from bringup.runtime.scheduler import Plan
+from tests.checkpoints import qwen3_5_config
+
+META = torch.device("meta")
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class AbsentWeights:
+    def __init__(self, formats):
+        self.formats, self.made = formats, {}
+
+    def tensor(self, weight):
+        return torch.empty(weight.shape, dtype=torch.bfloat16, device=META)
+
+    def matrix(self, weight):
+        key = self.formats.get(weight.kind, "bf16"), weight.shape
+        if key not in self.made:
+            self.made[key] = FORMATS[key[0]].quantize(self.tensor(weight))
+        return self.made[key]
+
+
+def launch_everything(formats, shapes):
+    model = describe(qwen3_5_config(2048, 4, 16, 32, experts=256, top_k=8, width=512))
+    model = replace(model, mixers=model.mixers[2:])  # one layer of each kind
+    exchange = Exchange(Placement.in_order(model.layers, model.moe.experts, ranks=1))
+    ops = gpu_ops(Table())
+    build = Builder(model, AbsentWeights(formats), ops, exchange, META, torch.bfloat16, 64)
+    runner = Runner(Model(build, lambda done, total: None), Capacity(128, 128), 64)
+    with compile_only():
+        for shape in shapes:
+            runner.forward(runner.encode(Plan([], []), shape).to(META), shape, shape)
+
+
+def defined_kernels():
+    modules = [module for name, module in sys.modules.items() if name.startswith("bringup.kernels")]
+    found = {v for m in modules for v in vars(m).values() if isinstance(v, triton.JITFunction)}
+    return [kernel for kernel in found if "PDL" in kernel.arg_names[1:]]
+
+
+def variants(kernel):
+    return [each for cache, *_ in kernel.device_caches.values() for each in cache.values()]
+
+
+def main(capability):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    shapes = Shape(1, 1, 0, 0, 1), Shape(128, 128, 0, 0, 128), Shape(4096, 128, 8, 72, 128)
+    for name in FORMATS:
+        launch_everything({"expert": name, "projection": "bf16" if name == "bf16" else "fp8"}, shapes)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
+    shared = {k.__name__: [each.metadata.shared for each in variants(k)] for k in defined_kernels()}
+    print(json.dumps(shared))

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from bringup.kernels.attention import Heads, KvCache
+from bringup.kernels.batch import PAGE
+from bringup.kernels.norm import Norm
+from bringup.kernels.ops import REFERENCE
+from bringup.runtime.cache import Capacity
+from tests.kernels.harness import DEVICE, DTYPE, TRITON, assert_rows_close, batches, normal, on_gpu
+
+SHORT, LONG = ([1, 66], 2, 40), ([1, 63, 64, 65, 3000, 200, 17, 700], 12, 1000)
+
+
+@pytest.mark.parametrize(
+    ("count", "kv_heads", "size", "pairs", "gated", "workload"),
+    [
+        (3, 1, 32, 4, True, SHORT),
+        (2, 2, 16, 8, False, SHORT),
+        on_gpu(16, 2, 256, 32, True, LONG),  # Qwen3.5-35B
+        on_gpu(32, 2, 256, 32, True, LONG),  # Qwen3.5-397B
+        on_gpu(16, 8, 64, 32, False, LONG),  # Granite
+    ],
+)
+def test_triton_matches_the_reference(count, kv_heads, size, pairs, gated, workload):
+    capacity = Capacity(slots=5, pages=80)
+    angles = normal(4096, pairs, dtype=torch.float32)
+    norms = tuple(Norm(1 + normal(size, dtype=torch.float32, std=0.3), 1e-6) for _ in "qk")
+    rotary = torch.stack((angles.cos(), angles.sin()), dim=1)
+    heads = Heads(count, size**-0.5, gated, rotary, norms if gated else None)
+    shape = (2, kv_heads, capacity.pages, PAGE, size)
+    ours, theirs = (
+        KvCache(*torch.full(shape, torch.nan, dtype=DTYPE, device=DEVICE)) for _ in range(2)
+    )
+    for batch in batches(*workload, capacity):
+        qkv, live = normal(len(batch.slots), (count * (1 + gated) + 2 * kv_heads) * size), batch.slots >= 0
+        assert_rows_close(
+            TRITON.attention(qkv, heads, ours, batch)[live],
+            REFERENCE.attention(qkv, heads, theirs, batch)[live],
+        )

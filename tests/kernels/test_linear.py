@@ -1,0 +1,53 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bringup.errors import InputError
+from bringup.kernels.formats import Bf16, Fp8
+from bringup.kernels.linear import Rows
+from bringup.kernels.linear.reference import round_input
+from bringup.kernels.ops import REFERENCE
+from tests.kernels.harness import FP8_TOLERANCE, HALF, TRITON, assert_rows_close, normal, on_gpu
+
+
+def uneven(rows, columns):
+    """Each block has a size of its own, so that a scale taken from another block shows."""
+    sizes = normal(-(-rows // 128), columns // 128, dtype=torch.float32).exp()
+    sizes = sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows]
+    return (normal(rows, columns) * sizes * columns**-0.5).to(HALF)
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k"),
+    [(1, 128, 256), (70, 256, 384)]
+    + [on_gpu(m, *nk) for m in (1, 17, 128, 1001) for nk in ((6144, 2048), (1024, 4096))],
+)
+def test_triton_fp8_matches_the_reference(rows, n, k):
+    x, parts = Rows(uneven(rows, k)), [Fp8.quantize(uneven(n, k)) for _ in range(2)]
+    actual, expected = (ops.linear(x, ops.pack(parts, HALF)) for ops in (TRITON, REFERENCE))
+    assert_rows_close(actual, expected, FP8_TOLERANCE)
+
+
+def test_triton_refuses_partial_blocks():
+    with pytest.raises(InputError, match=r"divide by 128, not \(100, 128\)"):
+        TRITON.pack([Fp8.quantize(normal(100, 128))], HALF)
+
+
+@given(seed=st.integers(0, 999), exponent=st.integers(-20, 20), width=st.sampled_from([128, 300]))
+def test_the_reference_rounds_inputs_as_a_cast_to_e4m3_does(seed, exponent, width):
+    torch.manual_seed(seed)
+    x = torch.randn(5, width) * torch.randn(5, width).mul(3).exp() * 2.0**exponent
+    weight = REFERENCE.pack([Fp8.quantize(torch.randn(4, width))], torch.bfloat16)
+    expected = []
+    for group in x.split(128, dim=1):
+        scale = group.abs().amax(1, keepdim=True) / 448
+        expected.append((group / scale).to(torch.float8_e4m3fn).float() * scale)
+    assert torch.equal(round_input(x, weight), torch.cat(expected, dim=1))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 16, 77])
+def test_the_reference_in_bf16_is_a_matrix_product(rows):
+    x, weight = torch.randn(rows, 96).bfloat16(), torch.randn(50, 96).bfloat16()
+    actual = REFERENCE.linear(Rows(x), REFERENCE.pack([Bf16(weight)], torch.bfloat16))
+    torch.testing.assert_close(actual, (x.double() @ weight.double().T).bfloat16())
