@@ -12,7 +12,9 @@ from bringup.runtime.model import Model
 
 def fit_capacity(model: Model, config: EngineConfig, max_length: int) -> Capacity:
     slot_bytes, page_bytes = (
-        sum(tensor.nbytes for cache in model.allocate(one, torch.device("meta")) for tensor in cache)
+        sum(
+            tensor.nbytes for cache in model.allocate(one, torch.device("meta")) for tensor in cache
+        )
         for one in (Capacity(1, 0), Capacity(0, 1))
     )
     budget = _budget(model, config)

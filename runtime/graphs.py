@@ -55,7 +55,9 @@ class GraphRunner(Runner):
             shape = Shape.of(plan)
             buffer = self.encode(plan, shape).pin_memory().cuda(non_blocking=True)
             result = self.forward(buffer, shape, largest)
-        return Result(result.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event())
+        return Result(
+            result.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+        )
 
     def _padding(self, shape: Shape) -> Tensor:
         return self.encode(_NOTHING, shape).cuda()

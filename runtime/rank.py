@@ -61,7 +61,9 @@ class Rank:
             kernels=self.model.ops.name,
             activations="fp8" if self.model.rounds_to_fp8 else config.dtype,
             kv_dtype=config.dtype,
-            launch_table=str(config.launch_table if on_triton and config.launch_table else "defaults"),
+            launch_table=str(
+                config.launch_table if on_triton and config.launch_table else "defaults"
+            ),
             max_length=min(max_length, capacity.pages * PAGE),
             cache_tokens=capacity.pages * PAGE,
         )

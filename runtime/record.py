@@ -74,7 +74,9 @@ def record(
     return Recording(load, observer.ranges())
 
 
-def _prefill_steps(prompts: list[list[int]], capacity: Capacity, build: Builder) -> Iterator[Inputs]:
+def _prefill_steps(
+    prompts: list[list[int]], capacity: Capacity, build: Builder
+) -> Iterator[Inputs]:
     """The steps in which an engine would read the prompts, each with its own page table."""
     scheduler = Scheduler(capacity, _STEP_TOKENS[build.device.type])
     for index, prompt in enumerate(prompts):
@@ -113,7 +115,9 @@ class _Observer:
         return matrix
 
     def ranges(self) -> dict[str, float]:
-        return dict(zip(self._largest, torch.stack([*self._largest.values()]).tolist(), strict=True))
+        return dict(
+            zip(self._largest, torch.stack([*self._largest.values()]).tolist(), strict=True)
+        )
 
     def _pack(self, parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
         packed = REFERENCE.pack(parts, dtype)

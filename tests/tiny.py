@@ -10,25 +10,26 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 END = 256  # the token after the 256 bytes
 
 
-def granite_config():
-    return transformers.GraniteMoeConfig(
-        vocab_size=END + 1,
-        hidden_size=128,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        num_local_experts=10,
-        num_experts_per_tok=3,
-        attention_multiplier=0.11,
-        embedding_multiplier=3.0,
-        residual_multiplier=0.6,
-        logits_scaling=6.0,
-        tie_word_embeddings=True,
-        max_position_embeddings=4096,
-        bos_token_id=END,
-        eos_token_id=END,
-    )
+def granite_config(**sizes):
+    settings = {
+        "vocab_size": END + 1,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_local_experts": 10,
+        "num_experts_per_tok": 3,
+        "attention_multiplier": 0.11,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 6.0,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 4096,
+        "bos_token_id": END,
+        "eos_token_id": END,
+    }
+    return transformers.GraniteMoeConfig(**settings | sizes)
 
 
 def qwen3_5_config(**sizes):

@@ -106,7 +106,9 @@ def _read(
             total = tl.load(decays + JOURNAL - 1)
             state *= tl.exp(total)
             for j in tl.static_range(JOURNAL):
-                value = tl.load(values + j * SIZE + dims[None, :]) * tl.exp(total - tl.load(decays + j))
+                value = tl.load(values + j * SIZE + dims[None, :]) * tl.exp(
+                    total - tl.load(decays + j)
+                )
                 state += tl.load(keys + j * SIZE + block).to(tl.float32) * value
             tl.store(matrix + block * SIZE + dims, state)
         by_q += tl.sum(state * tl.load(q_at + block).to(tl.float32), 0)

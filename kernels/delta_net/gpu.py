@@ -4,10 +4,10 @@ from torch import Tensor
 
 from bringup.kernels.batch import Batch
 from bringup.kernels.delta_net import L2_EPS, DeltaState, DeltaWeights, decode, prefill
+from bringup.kernels.delta_net.step import Step
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.table import Table
 from bringup.kernels.tiles import silu
-from bringup.kernels.delta_net.step import Step
 
 _L2_EPS = tl.constexpr(L2_EPS)
 
@@ -64,7 +64,10 @@ def _convolve(
     channels = tl.program_id(0) * SIZE + tl.arange(0, SIZE)[None, :]
     rows = tl.program_id(1).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     slots = tl.load(Slots + rows, rows < count, -1)
-    positions, offsets = tl.load(Positions + rows, rows < count), tl.load(Offsets + rows, rows < count)
+    positions, offsets = (
+        tl.load(Positions + rows, rows < count),
+        tl.load(Offsets + rows, rows < count),
+    )
     decoding = tl.load(Ages + rows, rows < decodes, -1) >= 0
     ring, live = Ring + slots.to(tl.int64) * TAPS * CHANNELS + channels, slots >= 0
 

@@ -109,7 +109,9 @@ def _scan(
         updates = tl.dot(tl.load(Solutions + square), errors.to(k.dtype))
         faded = (updates * tl.exp(last - total)).to(k.dtype)
         state = tl.dot(tl.trans(k), faded, state * tl.exp(last))
-        out = tl.dot(tl.load(Scores + square), updates.to(k.dtype), tl.exp(total) * tl.dot(q, rounded))
+        out = tl.dot(
+            tl.load(Scores + square), updates.to(k.dtype), tl.exp(total) * tl.dot(q, rounded)
+        )
         tl.store(Out + (rows * HEADS + head) * SIZE + columns, out, live)
     tl.store(matrix, state)
 

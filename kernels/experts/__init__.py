@@ -10,7 +10,7 @@ Mlp = Sequence[Matrix]  # gate, up and down
 
 
 class Experts(NamedTuple):
-    """The references keep one entry a slot. Triton keeps one entry, stacked over the slots."""
+    """The references keep one entry a slot. Triton keeps one entry, one slot below another."""
 
     gate_up: Sequence[Packed]  # [2 x width, hidden]
     down: Sequence[Packed]  # [hidden, width]

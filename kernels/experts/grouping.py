@@ -22,7 +22,9 @@ def group(slots: Tensor, count: int, block_m: int) -> Blocks:
     rows, top_k = slots.shape
     if rows == 1 or slots.numel() <= count * _SPARSE:
         return Blocks(slots.flatten(), None)
-    blocks = Blocks(slots.new_empty(slots.numel() // block_m + count, 4), slots.new_empty(count, rows))
+    blocks = Blocks(
+        slots.new_empty(slots.numel() // block_m + count, 4), slots.new_empty(count, rows)
+    )
     launch(
         _group,
         (count,),

@@ -18,6 +18,10 @@ class Fp8:
     codes: Tensor  # [N, K] float8_e4m3fn
     scales: Tensor  # [ceil(N / 128), ceil(K / 128)]; they multiply
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
     @classmethod
     def quantize(cls, weight: Tensor) -> "Fp8":
         blocks = _blocks(weight.float())

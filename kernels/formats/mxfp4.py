@@ -17,6 +17,10 @@ class Mxfp4:
     codes: Tensor  # [N, K / 2] uint8, low nibble first
     scales: Tensor  # [N, K / 32] uint8, E8M0: the scale is 2 ** (byte - 127)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.codes), 2 * self.codes.shape[1]
+
     @classmethod
     def quantize(cls, weight: Tensor) -> "Mxfp4":
         blocks = weight.float().unflatten(1, (-1, BLOCK))

@@ -20,6 +20,10 @@ class Nvfp4:
     tensor_scale: Tensor  # [] fp32; it multiplies
     input_scale: Tensor | None = None  # [] fp32, the tensor scale of 4-bit activations
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.codes), 2 * self.codes.shape[1]
+
     @classmethod
     def quantize(cls, weight: Tensor) -> "Nvfp4":
         blocks = weight.float().unflatten(1, (-1, BLOCK))

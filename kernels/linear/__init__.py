@@ -1,6 +1,6 @@
 """Dense projections."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,16 +15,16 @@ class Rows(NamedTuple):
     """Activations, with their FP8 form if the op that made them has it at hand."""
 
     values: Tensor  # [rows, K]
-    codes: Tensor | None = None  # [rows, K] float8_e4m3fn
-    scales: Tensor | None = None  # [rows, K / 128] fp32
+    fp8: tuple[Tensor, ...] | None = None  # [rows, K] codes and [rows, K / 128] fp32 scales
 
 
 class Packed(NamedTuple):
     """A weight, laid out for the op table that packed it."""
 
-    values: Tensor  # [..., N, K]
-    scales: Tensor | None  # [..., N / 128, K / 128] fp32, if `values` are FP8 codes
+    values: Tensor  # [N, K], or tiles for a Triton GEMM
+    scales: tuple[Tensor, ...]  # of tiles that hold codes
     fp8_input: bool  # whether activations are rounded to FP8 on the way in
+    product: Callable[[Tensor], Tensor] | None = None  # if a library holds the values in our place
 
 
 def common_format(parts: Sequence[Matrix]) -> str:

@@ -5,18 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bringup.kernels.formats import Matrix, fp8
-from bringup.kernels.linear import SMALLEST_RANGE, Packed, Rows, common_format
-
-_ONEDNN_BF16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+from bringup.kernels.linear import SMALLEST_RANGE, Packed, Rows, common_format, cpu
 
 
 def pack(parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
     """Matrices that read the same input, as one. They are held dequantised."""
     values = torch.cat([part.dequantize(dtype) for part in parts])
-    if values.is_cpu and dtype == torch.bfloat16 and _ONEDNN_BF16:
-        # Left row-major, oneDNN reorders the weight in every call, which triples a decode step.
-        values = torch.ops.mkldnn._reorder_linear_weight(values, 16)
-    return Packed(values, None, common_format(parts) == "fp8" and dtype != torch.float32)
+    fp8_input = common_format(parts) == "fp8" and dtype != torch.float32
+    if values.is_cpu and dtype == torch.bfloat16:
+        return Packed(values.to("meta"), (), fp8_input, cpu.prepare(values))
+    return Packed(values, (), fp8_input)
 
 
 def linear(x: Rows, weight: Packed) -> Tensor:
@@ -40,8 +38,4 @@ def round_input(x: Tensor, weight: Packed) -> Tensor:
 
 
 def multiply(x: Tensor, weight: Packed) -> Tensor:
-    if weight.values.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise(x, weight.values, None, "none", [], "")
-    if x.is_cpu:  # without oneDNN's help, 16-bit products are far slower than the two casts
-        return F.linear(x.float(), weight.values.float()).to(x.dtype)
-    return F.linear(x, weight.values)
+    return weight.product(x) if weight.product else F.linear(x, weight.values)

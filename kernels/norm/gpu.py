@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bringup.kernels.gemm import fp8
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Rows
-from bringup.kernels.linear.gpu import empty_fp8
 from bringup.kernels.norm import Norm
 from bringup.kernels.tiles import GROUP, quantize
 
@@ -15,7 +15,7 @@ from bringup.kernels.tiles import GROUP, quantize
 def add_norm(residual: Tensor, branches: Sequence[Tensor], norm: Norm) -> tuple[Tensor, Rows]:
     rows, hidden = residual.shape
     total, values = torch.empty_like(residual), torch.empty_like(residual)
-    out = Rows(values, *empty_fp8(values.shape, values.device)) if norm.fp8_output else Rows(values)
+    out = Rows(values, fp8.empty(rows, hidden, values) if norm.fp8_output else None)
     launch(
         _add_norm,
         (rows,),
@@ -35,7 +35,7 @@ def add_norm(residual: Tensor, branches: Sequence[Tensor], norm: Norm) -> tuple[
 
 @triton.jit
 def _add_norm(
-    Residual, branches, Weight, Total, Out, Codes, Scales, branch_scale, eps,
+    Residual, branches, Weight, Total, Out, Fp8, branch_scale, eps,
     HIDDEN: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
@@ -50,7 +50,7 @@ def _add_norm(
     out = total * tl.rsqrt(tl.sum(total * total) / HIDDEN + eps) * weight
     out = out.to(Out.dtype.element_ty)
     tl.store(Out + at, out, live)
-    if Codes is not None:
+    if Fp8 is not None:
         codes, scales = quantize(out)
-        tl.store(Codes + at, codes, live)
-        tl.store(Scales + row * (HIDDEN // GROUP) + groups, scales, groups < HIDDEN // GROUP)
+        tl.store(Fp8[0] + at, codes, live)
+        tl.store(Fp8[1] + row * (HIDDEN // GROUP) + groups, scales, groups < HIDDEN // GROUP)

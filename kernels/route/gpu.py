@@ -1,6 +1,6 @@
+import torch
 import triton
 import triton.language as tl
-import torch
 from torch import Tensor
 
 from bringup.kernels.batch import Batch

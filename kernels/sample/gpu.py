@@ -40,7 +40,9 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
 
 
 @triton.jit
-def _block_maxima(Logits, Maxima, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr):
+def _block_maxima(
+    Logits, Maxima, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr
+):
     await_inputs(PDL)
     row, blocks = tl.program_id(1).to(tl.int64), tl.program_id(0) * _TILE + tl.arange(0, _TILE)
     tokens = blocks[:, None] * _BLOCK + tl.arange(0, _BLOCK)
@@ -75,7 +77,9 @@ def _draw(
         cut = _bisect(candidates, top_k.to(tl.float32), VOCABULARY, BITS, False)
     if top_p < 1:
         wanted = top_p * _measure(candidates, cut, VOCABULARY, True)
-        cut = tl.maximum(cut, _bisect(candidates, tl.maximum(wanted, 1e-30), VOCABULARY, BITS, True))
+        cut = tl.maximum(
+            cut, _bisect(candidates, tl.maximum(wanted, 1e-30), VOCABULARY, BITS, True)
+        )
 
     # The last token whose share begins at or before the target. Rounding cannot leave none.
     target = tl.load(Uniform + row) * _measure(candidates, cut, VOCABULARY, True)
@@ -117,7 +121,9 @@ def _measure(candidates, cut, VOCABULARY: tl.constexpr, BY_ODDS: tl.constexpr):
 
 
 @triton.jit
-def _bisect(candidates, wanted, VOCABULARY: tl.constexpr, BITS: tl.constexpr, BY_ODDS: tl.constexpr):
+def _bisect(
+    candidates, wanted, VOCABULARY: tl.constexpr, BITS: tl.constexpr, BY_ODDS: tl.constexpr
+):
     """The highest cut that still measures `wanted`."""
     cut = tl.full((), 0, tl.uint32)
     for bit in range(BITS):

@@ -14,11 +14,14 @@ from bringup.runtime.layers.builder import Builder
 
 
 class Attention:
+    PROJECTIONS = ("q", "k", "v"), ("out",)
+
     def __init__(self, spec: AttentionSpec, name: str, build: Builder) -> None:
         weights = spec.weights(name, build.architecture.hidden_size)
         self.spec, self.ops, self.dtype = spec, build.ops, build.dtype
-        self.project_in = build.pack(weights["q"], weights["k"], weights["v"])
-        self.project_out = build.pack(weights["out"])
+        self.project_in, self.project_out = (
+            build.pack(*(weights[role] for role in roles)) for roles in self.PROJECTIONS
+        )
         norms = None
         if spec.qk_norm:
             norms = build.norm(weights["q_norm"]), build.norm(weights["k_norm"])

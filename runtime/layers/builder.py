@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from bringup.kernels.linear import Packed
 from bringup.kernels.norm import Norm
@@ -26,10 +25,8 @@ class Builder:
     def pack(self, *parts: Weight) -> Packed:
         return self.ops.pack([self.weights.matrix(part) for part in parts], self.dtype)
 
-    def vector(self, weight: Weight) -> Tensor:
-        return self.weights.tensor(weight).float()
-
     def norm(self, weight: Weight, fp8_output: bool = False) -> Norm:
         model = self.architecture
-        scale = self.vector(weight) + model.norm_offset  # in bf16, the sum would lose small weights
+        # In bf16, the sum would lose small weights.
+        scale = self.weights.tensor(weight).float() + model.norm_offset
         return Norm(scale, model.norm_eps, model.residual_scale, fp8_output)

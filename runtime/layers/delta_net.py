@@ -7,26 +7,23 @@ from bringup.kernels.batch import Batch
 from bringup.kernels.delta_net import DeltaState, DeltaWeights
 from bringup.kernels.linear import Rows
 from bringup.kernels.norm import Norm
-from bringup.runtime.architecture import DeltaNetSpec
+from bringup.runtime.architecture import DeltaNetSpec, Weight
 from bringup.runtime.cache import Capacity
 from bringup.runtime.layers.builder import Builder
+from bringup.runtime.weights import Weights
 
 
 class DeltaNet:
+    PROJECTIONS = ("qkv", "z"), ("out",)
+
     def __init__(self, spec: DeltaNetSpec, name: str, build: Builder) -> None:
         weights = spec.weights(name, build.architecture.hidden_size)
         self.ops, self.dtype = build.ops, build.dtype
-        self.project_in = build.pack(weights["qkv"], weights["z"])
-        self.project_gates = build.pack(weights["a"], weights["b"])
-        self.project_out = build.pack(weights["out"])
-        self.weights = DeltaWeights(
-            spec.key_heads,
-            conv=build.vector(weights["conv"])[:, 0].T.contiguous(),
-            decay_rate=-build.vector(weights["a_log"]).exp(),
-            dt_bias=build.vector(weights["dt_bias"]),
-            # Unlike the model's other norms, this one takes no offset.
-            norm=Norm(build.vector(weights["norm"]), build.architecture.norm_eps),
+        self.project_in, self.project_out = (
+            build.pack(*(weights[role] for role in roles)) for roles in self.PROJECTIONS
         )
+        self.project_gates = build.pack(weights["a"], weights["b"])
+        self.weights = delta_weights(spec, weights, build.weights, build.architecture.norm_eps)
 
     def allocate(self, capacity: Capacity, device: torch.device) -> DeltaState:
         return DeltaState.allocate(capacity.slots, self.weights, self.dtype, device)
@@ -38,3 +35,15 @@ class DeltaNet:
         )
         out = self.ops.delta_net(qkvz, ab, self.weights, state, batch)
         return self.ops.linear(Rows(out), self.project_out)
+
+
+def delta_weights(
+    spec: DeltaNetSpec, named: dict[str, Weight], weights: Weights, eps: float
+) -> DeltaWeights:
+    conv, a_log, dt_bias, norm = (
+        weights.tensor(named[role]).float() for role in ("conv", "a_log", "dt_bias", "norm")
+    )
+    # Unlike the model's other norms, this one takes no offset.
+    return DeltaWeights(
+        spec.key_heads, conv[:, 0].T.contiguous(), -a_log.exp(), dt_bias, Norm(norm, eps)
+    )

@@ -76,7 +76,9 @@ def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     shapes = Shape(1, 1, 0, 0, 1), Shape(128, 128, 0, 0, 128), Shape(4096, 128, 8, 72, 128)
     for name in FORMATS:
-        launch_everything({"expert": name, "projection": "bf16" if name == "bf16" else "fp8"}, shapes)
+        launch_everything(
+            {"expert": name, "projection": "bf16" if name == "bf16" else "fp8"}, shapes
+        )
 
 
 if __name__ == "__main__":

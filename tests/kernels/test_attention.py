@@ -32,7 +32,10 @@ def test_triton_matches_the_reference(count, kv_heads, size, pairs, gated, workl
         KvCache(*torch.full(shape, torch.nan, dtype=DTYPE, device=DEVICE)) for _ in range(2)
     )
     for batch in batches(*workload, capacity):
-        qkv, live = normal(len(batch.slots), (count * (1 + gated) + 2 * kv_heads) * size), batch.slots >= 0
+        qkv, live = (
+            normal(len(batch.slots), (count * (1 + gated) + 2 * kv_heads) * size),
+            batch.slots >= 0,
+        )
         assert_rows_close(
             TRITON.attention(qkv, heads, ours, batch)[live],
             REFERENCE.attention(qkv, heads, theirs, batch)[live],

@@ -33,5 +33,5 @@ def test_triton_matches_the_reference(key_heads, heads, size, slots, workload):
         assert_rows_close(
             TRITON.delta_net(*inputs, ours, batch)[live],
             REFERENCE.delta_net(*inputs, theirs, batch)[live],
-            tolerance=1e-4 if DTYPE == torch.float32 else 0.03,
+            tolerance=1e-4 if torch.float32 == DTYPE else 0.03,
         )

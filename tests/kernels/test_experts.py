@@ -16,10 +16,10 @@ from tests.kernels.harness import (
 )
 from tests.kernels.test_linear import uneven
 
-TOLERANCES = {"bf16": 0.015, "fp8": 2 * FP8_TOLERANCE}
+TOLERANCES = {"bf16": 0.015, "fp8": 2 * FP8_TOLERANCE, "nvfp4": 0.015, "mxfp4": 0.015}
 
 
-@pytest.mark.parametrize("name", TOLERANCES)
+@pytest.mark.parametrize("name", ["bf16", "fp8", on_gpu("nvfp4"), on_gpu("mxfp4")])
 @pytest.mark.parametrize(
     ("slots", "top_k", "hidden", "width", "row_counts"),
     [
@@ -38,6 +38,9 @@ def test_triton_matches_the_reference(name, slots, top_k, hidden, width, row_cou
         # Some slots are far busier than others, and the two at the ends are another rank's.
         scores = normal(rows, slots + 2, dtype=torch.float32) + normal(slots + 2, std=0.7)
         chosen = scores.topk(top_k).indices.int() - 1
-        x, routes = Rows(normal(rows, hidden, dtype=HALF)), Routes(chosen, torch.rand(rows, top_k, device=DEVICE))
+        x, routes = (
+            Rows(normal(rows, hidden, dtype=HALF)),
+            Routes(chosen, torch.rand(rows, top_k, device=DEVICE)),
+        )
         actual, expected = (ops.experts(x, routes, weights) for ops, weights in packed.items())
         assert_rows_close(actual, expected, TOLERANCES[name])

@@ -16,5 +16,6 @@ def test_triton_matches_the_reference(hidden, branches, fp8):
     assert_rows_close(total, expected_total)
     assert_rows_close(out.values, expected.values)
     if fp8:
-        decoded = out.codes.float() * out.scales.repeat_interleave(128, dim=1)
+        codes, scales = out.fp8
+        decoded = codes.float() * scales.repeat_interleave(128, dim=1)
         assert_rows_close(decoded, expected.values.float(), FP8_TOLERANCE + 0.01)

@@ -9,7 +9,9 @@ from bringup.runtime.layers.moe import make_router
 from tests.kernels.harness import DEVICE, TRITON, normal
 
 
-@pytest.mark.parametrize(("experts", "slots", "top_k"), [(10, 10, 3), (256, 256, 8), (512, 576, 10)])
+@pytest.mark.parametrize(
+    ("experts", "slots", "top_k"), [(10, 10, 3), (256, 256, 8), (512, 576, 10)]
+)
 def test_triton_matches_the_reference(experts, slots, top_k):
     rng = np.random.default_rng(0)
     placement = rng.permutation([*range(experts), *rng.integers(20, size=slots - experts)])

@@ -1,0 +1,128 @@
+"""NVFP4 and MXFP4 weights, widened exactly to bf16 in registers. Activations stay bf16.
+
+An E2M1 code moved into a bf16's sign and bits 8 to 6 is its value times 2^-126. Eight codes share
+32 bits, placed so that eight integer instructions move them all. Both formats' block scales are
+held as E5M3, for each 16 weights, relative to the largest in their 128 rows.
+
+A tile's 128 channels are [4 pairs, 2 blocks, 4 quarters, 4 codes]. They are multiplied in the
+order [quarter, pair, code, block], in which a thread needs one pair of scales for each row.
+`store` puts activations in that order.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bringup.kernels.formats import Mxfp4, Nvfp4
+from bringup.kernels.gemm import bf16
+from bringup.kernels.gemm.layout import first_tile, tiled, zeros
+from bringup.kernels.linear import Rows
+from bringup.kernels.tiles import GROUP
+
+NAME = "fp4"
+DEPTH = GROUP
+empty = bf16.empty
+
+# Where the bits of four codes lie, lowest first. Four more lie 16 bits further round.
+_PLACES = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
+_WIDEN = tl.constexpr("""{
+    .reg .b32 a, b, c, d;
+    shf.r.wrap.b32 b, $4, $4, 3;
+    shf.r.wrap.b32 c, $4, $4, 6;
+    and.b32 d, $4, 0x001B001B;
+    mul.lo.u32 d, d, 0x1084;  // copies at three shifts, which bring bits 4, 0, 1 and 3 home
+    and.b32 a, $4, 0x81C081C0;
+    and.b32 b, b, 0x81C081C0;
+    and.b32 c, c, 0x81C081C0;
+    and.b32 d, d, 0x81C081C0;
+    mul.bf16x2 $0, a, $5;
+    mul.bf16x2 $1, b, $5;
+    mul.bf16x2 $2, c, $5;
+    mul.bf16x2 $3, d, $5;
+}""")
+_SCALE_BIAS = tl.constexpr(192)  # added to E5M3 exponents, so that the products are normal numbers
+
+
+def pack(parts: Sequence[Nvfp4 | Mxfp4], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Codes as int16 [N / 128, K / 128, 128, 32], block scales, and one factor for each tile row."""
+    scales, factors = (torch.cat(each) for each in zip(*map(_scales, parts), strict=True))
+    bits = tiled(scales, 8).view(torch.int32) >> 20  # the exponent, and three bits of mantissa
+    lowest = (bits.amax((1, 2, 3)) >> 3) - 31
+    bits -= lowest[:, None, None, None] << 3
+    codes = tiled(torch.cat([part.codes for part in parts]), 64).unflatten(3, (8, 8))
+    codes *= bits[..., None] >= 0  # a block 2^31 times smaller than another counts as zero
+    factors *= torch.exp2((lowest + 126 - _SCALE_BIAS.value).float())
+    return _words(codes).view(torch.int16), bits.clamp_(min=0).to(torch.uint8), factors
+
+
+def _scales(part: Nvfp4 | Mxfp4) -> tuple[Tensor, Tensor]:
+    """[N, K / 16] and [N / 128], both fp32."""
+    tile_rows = len(part.codes) // GROUP.value
+    if isinstance(part, Nvfp4):
+        return part.scales.float(), part.tensor_scale.expand(tile_rows)
+    scales = part.scales.view(torch.float8_e8m0fnu).float().repeat_interleave(2, dim=1)
+    return scales, scales.new_ones(tile_rows)
+
+
+def _words(codes: Tensor) -> Tensor:
+    """uint8 [..., 8 blocks, 8] to int32 [..., 16]: a word for each pair and code."""
+    pairs = codes.unflatten(-1, (4, 2)).unflatten(-3, (4, 2))  # [..., pair, block, quarter, 2]
+    words = torch.zeros(*codes.shape[:-2], 4, 2, 2, dtype=torch.int32, device=codes.device)
+    for block in range(2):
+        for quarter, places in enumerate(_PLACES):
+            bits = torch.arange(16)[:, None] >> torch.arange(4) & 1
+            spread = (
+                (bits << (torch.tensor(places) + 16 * block) % 32).sum(1).int().to(codes.device)
+            )
+            both = pairs[..., block, quarter, :].int()
+            words |= spread[torch.stack((both & 15, both >> 4), dim=-1)]
+    return words.flatten(-3)
+
+
+def ready(x: Rows) -> tuple[Tensor, ...] | None:
+    return None
+
+
+@triton.jit
+def store(Out, values, rows, group, live, K: tl.constexpr):
+    blocks = values.to(Out[0].dtype.element_ty).reshape(rows.shape[0], 4, 2, 4, 4)
+    bf16.store(Out, blocks.permute(0, 3, 1, 4, 2).reshape(values.shape), rows, group, live, K)
+
+
+@triton.jit
+def multiply(X, rows, W, first, K: tl.constexpr, BLOCK_N: tl.constexpr, TWIN: tl.constexpr):
+    STEPS: tl.constexpr = K // DEPTH
+    x = X[0] + rows[None, :] * K + tl.arange(0, DEPTH)[:, None]
+    words = first_tile(W[0], first, STEPS, BLOCK_N, 32)
+    scales = first_tile(W[1], first, STEPS, BLOCK_N, 8)
+    total = zeros(rows.shape[0], BLOCK_N, True)
+    twin = total
+    for step in range(STEPS):
+        at, tile = step * GROUP, tl.load(x + step * DEPTH)
+        total = tl.dot(_widen(tl.load(words + at * 32), tl.load(scales + at * 8)), tile, total)
+        if TWIN:
+            at += TWIN * STEPS
+            twin = tl.dot(_widen(tl.load(words + at * 32), tl.load(scales + at * 8)), tile, twin)
+    factors = W[2] + first // GROUP
+    return tl.trans(total * tl.load(factors)), tl.trans(twin * tl.load(factors + TWIN // GROUP))
+
+
+@triton.jit
+def _widen(words, scales):
+    """[n, 32] halves of words and [n, 8] scales to [n, 128] bf16."""
+    ROWS: tl.constexpr = words.shape[0]
+    even, odd = tl.split(scales.to(tl.uint32).reshape(ROWS, 4, 2))
+    scales = even * 16 + (odd * 0x100000 + _SCALE_BIAS * 0x800080)
+    scales = scales[:, :, None].broadcast_to(ROWS, 4, 8).reshape(ROWS, 32)
+    a, b, c, d = tl.inline_asm_elementwise(
+        _WIDEN,
+        "=r,=r,=r,=r,r,r,r",
+        [words, scales],
+        [tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16],
+        is_pure=True,
+        pack=2,
+    )
+    return tl.join(tl.join(a, b), tl.join(c, d)).permute(0, 3, 2, 1).reshape(ROWS, 128)

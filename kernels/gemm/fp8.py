@@ -1,0 +1,62 @@
+"""Block FP8 weights, and activations with a scale for each 128 channels."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bringup.kernels.formats import Fp8
+from bringup.kernels.gemm.layout import dot, first_tile, tiled, upright, zeros
+from bringup.kernels.linear import Rows
+from bringup.kernels.tiles import GROUP, quantize
+
+NAME = "fp8"
+DEPTH = GROUP
+
+
+def pack(parts: Sequence[Fp8], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    codes = tiled(torch.cat([part.codes for part in parts]), DEPTH.value)
+    return codes, torch.cat([part.scales for part in parts]).float()
+
+
+def empty(rows: int, width: int, like: Tensor) -> tuple[Tensor, ...]:
+    codes = like.new_empty(rows, width, dtype=torch.float8_e4m3fn)
+    return codes, like.new_empty(rows, width // GROUP.value, dtype=torch.float32)
+
+
+def ready(x: Rows) -> tuple[Tensor, ...] | None:
+    return x.fp8
+
+
+@triton.jit
+def store(Out, values, rows, group, live, K: tl.constexpr):
+    codes, scales = quantize(values)
+    at = rows[:, None] * K + group * GROUP + tl.arange(0, GROUP)
+    tl.store(Out[0] + at, codes, live[:, None])
+    tl.store(Out[1] + rows * (K // GROUP) + group, scales, live)
+
+
+@triton.jit
+def multiply(X, rows, W, first, K: tl.constexpr, BLOCK_N: tl.constexpr, TWIN: tl.constexpr):
+    SWAP: tl.constexpr = rows.shape[0] < 64
+    STEPS: tl.constexpr = K // DEPTH
+    x, x_scales = X[0] + rows[:, None] * K + tl.arange(0, DEPTH), X[1] + rows * STEPS
+    w, w_scales = first_tile(W[0], first, STEPS, BLOCK_N, DEPTH), W[1] + first // GROUP * STEPS
+    twin_scales = w_scales + TWIN // GROUP * STEPS
+    total = zeros(rows.shape[0], BLOCK_N, SWAP)
+    twin = total
+    x_next, w_next, twin_next = tl.load(x_scales), tl.load(w_scales), tl.load(twin_scales)
+    for step in range(STEPS):
+        tile, at = tl.load(x + step * DEPTH), w + step * (GROUP * DEPTH)
+        x_scale = tl.expand_dims(x_next, 0 if SWAP else 1)
+        scale, twin_scale = x_scale * w_next, x_scale * twin_next
+        # Triton prefetches only the operands of a dot, so scales are fetched a step early.
+        ahead = tl.minimum(step + 1, STEPS - 1)
+        x_next, w_next = tl.load(x_scales + ahead), tl.load(w_scales + ahead)
+        total += dot(tile, tl.load(at), None, SWAP) * scale
+        if TWIN:
+            twin_next = tl.load(twin_scales + ahead)
+            twin += dot(tile, tl.load(at + TWIN * K), None, SWAP) * twin_scale
+    return upright(total, SWAP), upright(twin, SWAP)

@@ -1,0 +1,126 @@
+"""The ops that have launch settings, on made-up inputs of a model's shapes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from bringup.kernels.batch import Batch
+from bringup.kernels.delta_net import JOURNAL, DeltaState, DeltaWeights, decode
+from bringup.kernels.delta_net.gpu import delta_net
+from bringup.kernels.experts import Experts, Mlp
+from bringup.kernels.experts import gpu as experts
+from bringup.kernels.formats import Matrix
+from bringup.kernels.linear import Packed, Rows
+from bringup.kernels.linear import gpu as linear
+from bringup.kernels.norm import Norm
+from bringup.kernels.norm.gpu import add_norm
+from bringup.kernels.ops import REFERENCE
+from bringup.kernels.route import Routes
+from bringup.kernels.search import Problem
+from bringup.kernels.table import TOKEN_COUNTS, Table
+
+DTYPE = torch.bfloat16
+CALLS = 8  # in one timing, at the least
+COLD_BYTES = 200e6  # several times any L2 cache
+DECODE_COUNTS = tuple(count for count in TOKEN_COUNTS if count <= 256)
+
+
+def linear_problems(parts: Sequence[Matrix]) -> Iterator[Problem]:
+    weight, plain = linear.pack(parts, DTYPE), REFERENCE.pack(parts, DTYPE)
+    copies = [_clone(weight) for _ in range(_copies_needed(weight))]
+    for tokens in TOKEN_COUNTS:
+        x = activations(tokens, parts[0].shape[1], weight.fp8_input)
+        calls = [partial(linear.linear, x, copy) for copy in copies]
+        default = linear.default_settings(tokens, weight)
+        check = _checker(calls[0], partial(REFERENCE.linear, x, plain))
+        yield Problem(linear.table_key(weight), tokens, linear.SPACE, default, calls, check)
+
+
+def expert_problems(mlps: Sequence[Mlp], load: Tensor, top_k: int) -> Iterator[Problem]:
+    """load: [layers, experts] tokens routed. This rank's slots stand for the first experts."""
+    weights, plain = experts.pack_experts(mlps, DTYPE), REFERENCE.pack_experts(mlps, DTYPE)
+    copies = [
+        Experts(*([_clone(each)] for (each,) in weights))
+        for _ in range(_copies_needed(weights.gate_up[0]))
+    ]
+    for tokens in TOKEN_COUNTS:
+        x = activations(tokens, mlps[0][0].shape[1], weights.gate_up[0].fp8_input)
+        layers = torch.linspace(0, len(load) - 1, len(copies)).long()
+        routes = [draw_routes(load[layer], tokens, top_k) for layer in layers]
+        calls = [partial(experts.experts, x, *each) for each in zip(routes, copies, strict=True)]
+        default = experts.default_settings(tokens * top_k, weights)
+        check = _checker(calls[0], partial(REFERENCE.experts, x, routes[0], plain))
+        yield Problem(experts.table_key(weights), tokens, experts.SPACE, default, calls, check)
+
+
+def delta_net_problems(weights: DeltaWeights) -> Iterator[Problem]:
+    """Decode, with a step for each place in the journal, so that its fold counts in proportion."""
+    for tokens in DECODE_COUNTS:
+        states = [random_state(weights, tokens) for _ in range(JOURNAL)]
+        inputs = (*delta_net_inputs(weights, tokens), weights)
+        calls = [
+            partial(delta_net, *inputs, state, decode_batch(tokens, age))
+            for age, state in enumerate(states, start=1)
+        ]
+        # The reference keeps no journal, so the two agree on a state only when it is empty.
+        first = decode_batch(tokens, age=0)
+
+        def run(
+            op: Callable, *table: Table, inputs: tuple = inputs, batch: Batch = first
+        ) -> Tensor:
+            return op(*inputs, random_state(weights, len(batch.ages)), batch, *table)
+
+        check = _checker(partial(run, delta_net), partial(run, REFERENCE.delta_net))
+        default = decode.default_settings(tokens)
+        yield Problem(decode.table_key(states[0]), tokens, decode.SPACE, default, calls, check)
+
+
+def activations(tokens: int, width: int, fp8: bool) -> Rows:
+    """As a norm hands them on."""
+    norm = Norm(torch.ones(width, device="cuda"), 1e-6, fp8_output=fp8)
+    return add_norm(torch.randn(tokens, width, dtype=DTYPE, device="cuda"), (), norm)[1]
+
+
+def draw_routes(load: Tensor, tokens: int, top_k: int) -> Routes:
+    slots = (load.cuda() + 1.0).expand(tokens, -1).multinomial(top_k).int()
+    return Routes(slots, torch.rand(slots.shape, device="cuda"))
+
+
+def delta_net_inputs(weights: DeltaWeights, tokens: int) -> tuple[Tensor, Tensor]:
+    heads = len(weights.dt_bias)
+    widths = weights.conv.shape[1] + heads * len(weights.norm.weight), 2 * heads
+    qkvz, ab = (torch.randn(tokens, width, dtype=DTYPE, device="cuda") for width in widths)
+    return qkvz, ab
+
+
+def random_state(weights: DeltaWeights, slots: int) -> DeltaState:
+    """The same in every call."""
+    state = DeltaState.allocate(slots, weights, DTYPE, torch.device("cuda"))
+    generator = torch.Generator("cuda").manual_seed(0)
+    for tensor in state:
+        tensor.normal_(std=0.1, generator=generator)
+    return state
+
+
+def decode_batch(sequences: int, age: int, position: int = 100) -> Batch:
+    slots = torch.arange(sequences, dtype=torch.int32, device="cuda")
+    positions, offsets, ages = (torch.full_like(slots, value) for value in (position, 0, age))
+    none = slots.new_empty(0, 4)
+    return Batch(slots, positions, offsets, ages, none, none, none, sequences)
+
+
+def _checker(
+    op: Callable[[Table], Tensor], reference: Callable[[], Tensor]
+) -> Callable[[Table], tuple[Tensor, Tensor]]:
+    expected = cache(reference)
+    return lambda table: (op(table), expected())
+
+
+def _copies_needed(weight: Packed) -> int:
+    return min(max(int(COLD_BYTES / weight.values.nbytes), CALLS), 4 * CALLS)
+
+
+def _clone(weight: Packed) -> Packed:
+    return weight._replace(values=weight.values.clone())
