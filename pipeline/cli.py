@@ -1,14 +1,9 @@
 """The command: check, download, run, report."""
 
-import os
-import signal
 import sys
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -16,10 +11,11 @@ from omegaconf import DictConfig
 
 from bringup.errors import InputError
 from bringup.pipeline.config import Config, parse, schema
-from bringup.pipeline.execute import StageError, execute
+from bringup.pipeline.execute import StageError, Supervision, execute
 from bringup.pipeline.fit import misfit
 from bringup.pipeline.plan import Plan, make_plan
 from bringup.pipeline.report import Display, write_summary
+from bringup.pipeline.signals import StopRequests, on_stop_signals, quit_now
 from bringup.pipeline.source import download
 from bringup.pipeline.store import Store
 from bringup.pipeline.tracking import Tracker, redact
@@ -32,27 +28,13 @@ def main() -> None:
 
 @hydra.main(config_path="pkg://bringup.conf", config_name="config", version_base="1.3")
 def _application(composed: DictConfig) -> None:
-    _on_stop_signals(_quit)
+    on_stop_signals(quit_now)
     try:
         launch(parse(composed))
     except (InputError, StageError, OSError) as error:
         sys.exit(f"error: {redact(str(error))}")
     except KeyboardInterrupt:
-        _quit()
-
-
-def _on_stop_signals(handler: Callable[[int, FrameType | None], object]) -> None:
-    signal.signal(signal.SIGINT, handler)
-    signal.signal(signal.SIGTERM, handler)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, handler)
-
-
-def _quit(*_: object) -> None:
-    """An exception would wait for the threads that hash or download, which need no clean-up."""
-    with suppress(OSError):  # the terminal may be gone
-        os.write(2, b"interrupted\n")
-    os._exit(130)
+        quit_now()
 
 
 def launch(config: Config) -> None:
@@ -88,15 +70,16 @@ def launch(config: Config) -> None:
         if problem := misfit(plan, store.workdir):
             raise InputError(problem)
     tracker = Tracker(config, plan, store.workdir)
+    supervision = Supervision(
+        display, tracker.log_step, StopRequests(), config.cluster.timeout_minutes
+    )
     with tracker.running():
-        _on_stop_signals(signal.default_int_handler)
         try:
             for step in plan.steps:
                 if step.status != "planned":
                     tracker.log_step(step)
             with display.bars:
-                logs = store.workdir / "logs" / run_name
-                execute(plan, logs, config.cluster.timeout_minutes, display, tracker.log_step)
+                execute(plan, store.workdir / "logs" / run_name, supervision)
         finally:
             report(plan)
             display.say(f"MLflow run {tracker.run_id} in {tracker.uri}")

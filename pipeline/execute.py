@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import bringup
 from bringup.pipeline.job import GRACE_SECONDS, Job, is_alive
 from bringup.pipeline.plan import Plan, Step
 from bringup.pipeline.report import Display
+from bringup.pipeline.signals import StopRequests
 from bringup.pipeline.store import locked
 
 NEVER = 10**7  # minutes; submitit's default is 2
@@ -27,22 +29,27 @@ class StageError(Exception):
     pass
 
 
-def execute(
-    plan: Plan,
-    logs: Path,
-    timeout_minutes: int | None,
-    display: Display,
-    on_end: Callable[[Step], None],
-) -> None:
+@dataclass(frozen=True)
+class Supervision:
+    display: Display
+    on_end: Callable[[Step], None]
+    stop: StopRequests
+    timeout_minutes: int | None  # of each job
+
+
+def execute(plan: Plan, logs: Path, supervision: Supervision) -> None:
+    """Raises `StageError` if a step fails, and `KeyboardInterrupt` if it was asked to stop."""
     _share_checkout()
     for needs, group in groupby(plan.pending, lambda step: step.stage.needs):
+        if supervision.stop.asked:
+            raise KeyboardInterrupt
         steps = list(group)
         folder = logs / "+".join(step.name for step in steps)
         folder.mkdir(parents=True)
         on_gpu = needs != "cpu" and plan.setup.device == "cuda"
         devices = os.environ.get("CUDA_VISIBLE_DEVICES") if on_gpu else ""
         job = Job(steps, plan.setup, plan.engine, folder / "events.jsonl", os.getpid(), devices)
-        Supervisor(job, display, on_end).run(timeout_minutes)
+        Supervisor(job, supervision).run()
 
 
 def _share_checkout() -> None:
@@ -56,38 +63,39 @@ def _share_checkout() -> None:
 class Supervisor:
     """Follows one job's events into its steps."""
 
-    def __init__(self, job: Job, display: Display, on_end: Callable[[Step], None]) -> None:
-        self.job, self.display, self.on_end = job, display, on_end
+    def __init__(self, job: Job, supervision: Supervision) -> None:
+        self.job, self.timeout_minutes = job, supervision.timeout_minutes
+        self.display, self.on_end, self.stop = (
+            supervision.display,
+            supervision.on_end,
+            supervision.stop,
+        )
         self.worker: psutil.Process | None = None
         self.error = "its process was killed or crashed; the machine may be out of memory"
         self.offset = 0  # in the file of events
 
-    def run(self, timeout_minutes: int | None) -> None:
+    def run(self) -> None:
         self.job.events.touch()
-        deadline = time.monotonic() + 60 * (timeout_minutes or NEVER)
+        deadline = time.monotonic() + 60 * (self.timeout_minutes or NEVER)
         submitted = self._submit()
         controller = psutil.Process(int(submitted.job_id))
-        interrupted = False
         try:
-            while not submitted.done():
+            while not submitted.done() and not self.stop.asked:
                 self._read_events()
                 if time.monotonic() > deadline:
-                    self.error = f"timed out at cluster.timeout_minutes={timeout_minutes}"
+                    self.error = f"timed out at cluster.timeout_minutes={self.timeout_minutes}"
                     break
                 time.sleep(0.05)
-        except KeyboardInterrupt:
-            interrupted = True
         finally:
             self._stop(controller)
         # The rename is what counts: a job can die between that and its event.
         for step in self.job.steps:
             if step.status == "planned" and not self._end(step, "done"):
-                self._fail(step, "interrupted" if interrupted else self.error)
-                if interrupted:
+                if self.stop.asked:
+                    self._fail(step, "interrupted")
                     raise KeyboardInterrupt
+                self._fail(step, self.error)
                 raise StageError(f"{step.name} failed: {step.note}\nlog: {submitted.paths.stdout}")
-        if interrupted and self.job.steps[-1].stage.cacheable:  # else that is how it ends
-            raise KeyboardInterrupt
 
     def _submit(self) -> submitit.Job[None]:
         executor = submitit.LocalExecutor(self.job.events.parent)
@@ -149,7 +157,7 @@ class Supervisor:
         if self.worker:
             with suppress(psutil.NoSuchProcess):
                 self.worker.send_signal(signal.SIGINT)
-                _wait([self.worker])
+                _wait([self.worker], lambda: self.stop.urgent)
             with suppress(ProcessLookupError):  # orphans are no one's children, but keep the group
                 os.killpg(self.worker.pid, signal.SIGKILL)
         for process in family:
@@ -159,11 +167,10 @@ class Supervisor:
         self._read_events()
 
 
-def _wait(processes: list[psutil.Process]) -> None:
+def _wait(processes: list[psutil.Process], give_up: Callable[[], bool] = lambda: False) -> None:
     deadline = time.monotonic() + GRACE_SECONDS
-    with suppress(KeyboardInterrupt):  # a second Ctrl-C cuts it short
-        while any(map(is_alive, processes)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+    while any(map(is_alive, processes)) and time.monotonic() < deadline and not give_up():
+        time.sleep(0.05)
 
 
 def _shorten(error: str) -> str:

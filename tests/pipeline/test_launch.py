@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
@@ -73,7 +75,7 @@ class Launcher:
 
     def results(self, stage):
         found = (self.workdir / "artifacts" / stage).glob("*")
-        return [path for path in found if path.is_dir()]
+        return {path for path in found if path.is_dir()}
 
 
 def statuses(summary):
@@ -96,13 +98,19 @@ def launcher(tmp_path_factory):
         process.kill()
 
 
-def test_runs_once_and_then_only_what_changed(launcher):
-    settings = ["quant=fp8", "ranks=2", "stages=[record,tune,infer]", "infer.max_tokens=4"]
+def test_every_stage_runs_once_and_then_only_what_changed(launcher):
+    settings = ["quant=fp8", "ranks=2", "infer.max_tokens=4", "gsm8k.data=sample", "gsm8k.limit=2"]
+    settings += ["bench.concurrency=4", "bench.requests=6", "bench.output_tokens=5"]
     first = launcher.run(*settings, "eplb=static")
-    made = ("record", "convert", "place", "infer")
+    made = ("record", "convert", "place", "infer", "bench", "gsm8k")
     assert statuses(first) == dict.fromkeys(made, "done") | {"tune": "skipped"}
     load = json.loads(Path(first["record"]["dir"], "load.json").read_text())["logical_count"]
     assert [sum(layer) for layer in load] == [3 * first["record"]["metrics"]["tokens"]] * 2
+    result = json.loads(Path(first["bench"]["dir"], "result.json").read_text())
+    assert (result["total_output_tokens"], result["engine"]["activations"]) == (30, "fp8")
+    assert 3 <= result["mean_active_experts"] <= first["place"]["metrics"]["slots"]
+    assert first["infer"]["metrics"]["prompts"] == 16
+    assert len(Path(first["gsm8k"]["dir"], "samples.jsonl").read_text().splitlines()) == 2
 
     shutil.copytree(launcher.checkpoint, launcher.folder / "moved")
     second = launcher.run(*settings, "eplb=static", "model.path=moved")
@@ -112,9 +120,11 @@ def test_runs_once_and_then_only_what_changed(launcher):
     assert (run.data.params["quant.name"], run.data.tags["weights"]) == ("fp8", "checkpoint")
     for name in made:
         assert second[name]["metrics"] == first[name]["metrics"]
-        assert run.data.metrics[f"{name}/seconds"] > 0
+        label = "sample" if name == "gsm8k" else name
+        assert run.data.metrics[f"{label}/seconds"] > 0
         for key, value in first[name]["metrics"].items():
-            assert run.data.metrics[f"{name}/{key}"] == value
+            assert run.data.metrics[f"{label}/{key}"] == value
+    assert not any(key.startswith("gsm8k") for key in run.data.metrics)
     logged = launcher.client.list_artifacts(run.info.run_id, "record")
     assert "record/load.json" in [file.path for file in logged]
 
@@ -140,11 +150,17 @@ def test_two_launchers_share_one_result(launcher):
     assert launcher.runs()[0].data.tags["weights"] == "random"
 
 
+def terminate_as_timeout_does(process):
+    process.terminate()
+    time.sleep(0.01)
+    os.killpg(process.pid, signal.SIGTERM)
+
+
 @pytest.mark.parametrize(
     ("stop", "code", "status"),
     [
         (lambda process, rank: os.killpg(process.pid, signal.SIGINT), 130, "KILLED"),
-        (lambda process, rank: process.terminate(), 130, "KILLED"),
+        (lambda process, rank: terminate_as_timeout_does(process), 130, "KILLED"),
         (lambda process, rank: process.kill(), -9, "KILLED"),
         (lambda process, rank: rank.kill(), 1, "FAILED"),
         (lambda process, rank: rank.parent().kill(), 1, "FAILED"),
@@ -152,6 +168,7 @@ def test_two_launchers_share_one_result(launcher):
     ids=["ctrl-c", "launcher terminated", "launcher killed", "rank killed", "job killed"],
 )
 def test_a_stopped_stage_leaves_nothing_behind(launcher, stop, code, status):
+    before = launcher.results("bench")
     process = launcher.start(*ENDLESS)
     wait_for(lambda: len(launcher.ranks()) == 2 or process.poll() is not None)
     stop(process, launcher.ranks()[1])
@@ -159,13 +176,27 @@ def test_a_stopped_stage_leaves_nothing_behind(launcher, stop, code, status):
     assert process.returncode == code, errors
     assert "Traceback" not in errors
     wait_for(lambda: not launcher.processes())
-    assert launcher.results("bench") == []
+    assert launcher.results("bench") == before
     run = launcher.runs()[0].info.run_id
     if code == -9:  # the next launch closes its run
         launcher.run("stages=[tune]")
     else:
         assert launcher.summary()["bench"]["status"] == "failed"
     assert launcher.client.get_run(run).info.status == status
+
+
+def test_serve_answers_until_ctrl_c(launcher):
+    process = launcher.start("stages=[serve]", "serve.port=0")
+    line = next(line for line in process.stdout if "http://" in line)
+    url = re.search(r"http://127\.0\.0\.1:\d+/v1", line)[0]
+    body = json.dumps({"prompt": "ab", "max_tokens": 3, "ignore_eos": True}).encode()
+    with build_opener(ProxyHandler({})).open(f"{url}/completions", body) as response:
+        assert json.load(response)["usage"]["total_tokens"] == 5
+    os.killpg(process.pid, signal.SIGINT)
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    assert not launcher.processes()
+    assert launcher.runs()[0].info.status == "FINISHED"
 
 
 def test_a_dry_run_imports_nothing_slow_and_writes_nothing(tmp_path):
