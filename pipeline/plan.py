@@ -13,6 +13,7 @@ from bringup.pipeline.source import find_source
 from bringup.pipeline.stage import Stage
 from bringup.pipeline.store import Manifest, Result, Store, digest
 from bringup.runtime.config import EngineConfig, RandomWeights
+from bringup.runtime.tokenizer import read_tokenizer
 
 Status = Literal["planned", "cached", "skipped", "done", "failed"]
 
@@ -70,6 +71,7 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         eplb=config.eplb,
         ranks=config.ranks,
         device="cuda" if gpus else "cpu",
+        max_length=min(config.engine.max_length, source.model.architecture.max_length),
     )
     if setup.ranks > (experts := setup.architecture.moe.experts):
         raise InputError(f"too many ranks: ranks={setup.ranks}, but a layer has {experts} experts")
@@ -91,7 +93,11 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         step.result = store.result(step.name, step.key)
         if manifest := step.result.read():
             step.status, step.manifest = "cached", manifest
-    return Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes)
+    plan = Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes)
+    runs_model = any(s.stage.needs != "cpu" and s.stage.reads_weights for s in plan.pending)
+    if runs_model and isinstance(setup.source.weights, Path) and not source.missing_bytes:
+        read_tokenizer(setup.source.weights)  # or a bad one would show only after converting
+    return plan
 
 
 def _steps(config: Config, setup: Setup) -> list[Step]:

@@ -54,7 +54,7 @@ class Display:
         device = plan.gpus[0].name if plan.gpus else "CPU"
         self.say(
             f"{setup.name}{' with RANDOM weights' * setup.random_weights}: "
-            f"{setup.architecture.layers} layers, quant={setup.quant.name} eplb={setup.eplb.name} "
+            f"layers={setup.architecture.layers} quant={setup.quant.name} eplb={setup.eplb.name} "
             f"ranks={setup.ranks} on {device}, "
             f"{gib(rank_bytes(setup, plan.engine.dtype))} of weights per rank"
         )

@@ -7,7 +7,7 @@ from typing import Any
 from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture
 from bringup.runtime.checkpoint.layouts import check_recipe
-from bringup.runtime.config import ModelSource, RandomWeights
+from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
 from bringup.runtime.eplb.planner import default_slots
 
 
@@ -48,6 +48,7 @@ class Setup:
     eplb: Eplb
     ranks: int
     device: str  # "cpu" or "cuda"
+    max_length: int = EngineConfig.max_length  # of a prompt and its completion, in the engine
 
     @property
     def architecture(self) -> Architecture:

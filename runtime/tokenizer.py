@@ -1,7 +1,6 @@
 """Text to token ids and back. Imports no torch, which transformers' tokenizers would."""
 
 import itertools
-import json
 import string
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from bringup.errors import InputError
 from bringup.runtime.config import ModelSource
+from bringup.runtime.documents import read_json
 
 
 class Tokenizer:
@@ -93,25 +93,22 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     # As transformers does: ignore the saved truncation and padding, and add the config's tokens.
     backend.no_truncation()
     backend.no_padding()
-    settings = _read_json(folder / "tokenizer_config.json")
+    settings = _read_optional(folder / "tokenizer_config.json")
     added = settings.get("added_tokens_decoder", {})
     backend.add_tokens([tokenizers.AddedToken(**added[i]) for i in sorted(added, key=int)])
 
     name = settings.get("eos_token") or ""
     eos = [backend.token_to_id(name["content"] if isinstance(name, dict) else name)]
-    config = _read_json(folder / "config.json")
-    generation = _read_json(folder / "generation_config.json")
+    config = _read_optional(folder / "config.json")
+    generation = _read_optional(folder / "generation_config.json")
     for source in (generation, config, config.get("text_config") or {}):
         ids = source.get("eos_token_id")
         eos += ids if isinstance(ids, list) else [ids]
     return Tokenizer(backend, (i for i in eos if i is not None))
 
 
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        return json.loads(file.read_text(encoding="utf-8-sig")) if file.exists() else {}
-    except ValueError as error:
-        raise InputError(f"{file} is not valid JSON: {error}") from None
+def _read_optional(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.exists() else {}
 
 
 def generate_tokenizer(size: int) -> Tokenizer:

@@ -18,6 +18,7 @@ class Tune(Stage):
     needs = "device"
     measures = True
     reads_weights = False
+    headline = ("mean_speedup",)
 
     def skip(self, setup: Setup) -> str | None:
         return None if setup.device == "cuda" else "the ranks are on CPU, and tuning needs a GPU"

@@ -202,6 +202,7 @@ def test_a_hub_checkpoint_is_keyed_by_its_commit(saved):
         ("model.path=tiny/config.json", "is a file"),
         ("engine.device=cuda", "no GPU"),
         ("record.prompts=absent.txt", "absent.txt"),
+        ("engine.max_length=100", "bench: input_tokens and output_tokens come to 514"),
     ],
 )
 def test_bad_settings_name_their_cause(tiny, overrides, cause):
@@ -210,6 +211,10 @@ def test_bad_settings_name_their_cause(tiny, overrides, cause):
 
 
 def test_bad_checkpoints_name_their_cause(tiny):
+    os.truncate("tiny/tokenizer.json", 100)
+    assert plan(f"{tiny} quant=fp8 stages=[convert]").pending
+    with pytest.raises(InputError, match="cannot read the tokenizer"):
+        plan(tiny)
     os.truncate("tiny/model.safetensors", 100_000)
     with pytest.raises(InputError, match="truncated"):
         plan(tiny)

@@ -10,7 +10,6 @@ import aiohttp
 import pytest
 
 from bringup.errors import InputError
-from bringup.pipeline.bench.workload import Workload
 from bringup.pipeline.stage import Context
 from bringup.pipeline.stages.bench import Bench
 from bringup.pipeline.stages.gsm8k import Gsm8k
@@ -20,7 +19,7 @@ from bringup.runtime.processes import EngineError
 from bringup.runtime.query import Completion
 from tests.fake_rank import ARCHITECTURE, fake_engine
 
-SETUP = SimpleNamespace(name="echo", architecture=ARCHITECTURE, random_weights=True)
+SETUP = SimpleNamespace(name="echo", architecture=ARCHITECTURE, random_weights=True, max_length=600)
 
 
 @pytest.fixture(scope="module")
@@ -46,16 +45,14 @@ def test_infer_completes_each_prompt_in_order(context, tmp_path):
     assert (metrics["input_tokens"], metrics["output_tokens"]) == (6, 8)
 
 
-def test_bench_runs_every_workload_on_one_engine(context, tmp_path):
-    alone = Workload(concurrency=1, requests=1, output_tokens=5, repeats=1, warmup_requests=4)
-    bench = Bench(concurrency=4, requests=6, output_tokens=20, repeats=2, extra={"alone": alone})
-    metrics = bench.run(context)
+def test_bench_reports_the_slower_of_two_runs_and_what_it_ran_on(context, tmp_path):
+    metrics = Bench(concurrency=1, requests=6, output_tokens=20, repeats=2).run(context)
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["total_input_tokens"], result["total_output_tokens"]) == (12, 120)
     assert metrics["output_throughput"] == min(result["output_throughputs"])
     assert set(Bench.headline) <= set(metrics)
-    assert json.loads((tmp_path / "alone.result.json").read_text())["total_output_tokens"] == 5
-    assert metrics["alone.mean_active_experts"] == 1  # the fake's slots are its running requests
+    assert metrics["mean_active_experts"] == 1  # the fake's slots are its running requests
+    assert (result["engine"]["kernels"], result["random_weights"]) == ("fake", True)
 
 
 def test_bench_blames_the_rank_that_failed(context):
@@ -97,9 +94,7 @@ def test_serve_answers_until_interrupted(context):
     [
         (Bench(concurrency=0), "bench: concurrency"),
         (Bench(top_p=2), "bench: top_p"),
-        (Bench(input_tokens=10**6), "over the limit"),
-        (Bench(extra={"a": Workload(repeats=0)}), "bench.extra.a: repeats"),
-        (Bench(extra={"../a": Workload()}), "must be letters"),
+        (Bench(input_tokens=89), "601, over the limit of 600"),
         (Gsm8k(data="nowhere"), "nowhere is no folder"),
         (Gsm8k(limit=0), "gsm8k.limit"),
         (Infer(max_tokens=0), "infer: max_tokens"),
