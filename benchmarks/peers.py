@@ -75,7 +75,7 @@ def _codes(*shape: int) -> torch.Tensor:
 
 
 def _sorted_blocks(slots: torch.Tensor, size: int) -> tuple[torch.Tensor, ...]:
-    """Routes in blocks of one expert, padded with the route count; each block's expert; the total."""
+    """Routes in blocks of one expert, padded with their count; each block's expert; the total."""
     by_expert = defaultdict(list)
     for route, expert in enumerate(slots.flatten().tolist()):
         by_expert[expert].append(route)

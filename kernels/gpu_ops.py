@@ -33,7 +33,7 @@ def gpu_ops(table: Table) -> Ops:
 
 
 def overlap(large: Branch, small: Branch) -> tuple[Tensor, Tensor]:
-    """In a CUDA graph, `small` runs beside `large`. Outside one, forking costs more than it saves."""
+    """In a CUDA graph, `small` runs beside `large`. Outside one, a fork costs too much."""
     if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return large(), small()
     main, side = torch.cuda.current_stream(), _side_stream()

@@ -22,7 +22,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
 
 
 @triton.jit
-def await_inputs(PDL: tl.constexpr):
+def await_inputs(PDL: tl.constexpr) -> None:
     """Programmatic dependent launch: a kernel starts while the last one ends, and waits here."""
     if PDL:
         gdc_wait()

@@ -27,7 +27,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan) -> "Shape":
-        chunks = sum(-(-work.count // CHUNK) for work in plan.prefills)
+        chunks = sum(-(-work.rows // CHUNK) for work in plan.prefills)
         # A rank with nothing to do still runs one row of padding, to serve the others' tokens.
         rows, samples = max(plan.rows, 1), len(plan.sampled)
         return cls(rows, len(plan.decodes), len(plan.prefills), chunks, samples)
@@ -88,7 +88,7 @@ def decode(buffer: Tensor, shape: Shape, pages: Tensor, widest: int) -> Inputs:
     """Views of an encoded buffer."""
     part = {name: buffer[start:stop] for name, (start, stop, _) in _layout(shape).items()}
     batch = Batch(
-        *(part[name] for name in ("slots", "positions", "offsets", "ages")),
+        **{name: part[name] for name in ("slots", "positions", "offsets", "ages")},
         spans=part["spans"].view(shape.spans, 4),
         chunks=part["chunks"].view(shape.chunks, 4),
         pages=pages,
@@ -133,7 +133,7 @@ def _rows(plan: Plan) -> dict[str, Any]:
 
 def _samples(plan: Plan, vocab_size: int) -> dict[str, Any]:
     works, sampled = plan.decodes + plan.prefills, plan.sampled
-    ends = accumulate(work.count for work in works)
+    ends = accumulate(work.rows for work in works)
     draws = np.array([_draw(sequence, vocab_size) for sequence in sampled]).reshape(-1, 4)
     temperature, _, top_p, uniform = draws.astype(np.float32).view(np.int32).T
     return {

@@ -35,7 +35,7 @@ class Work(NamedTuple):
 
     sequence: Sequence
     start: int
-    count: int
+    rows: int
     samples: bool
 
 
@@ -45,7 +45,7 @@ class Plan(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.decodes) + sum(work.count for work in self.prefills)
+        return len(self.decodes) + sum(work.rows for work in self.prefills)
 
     @property
     def sampled(self) -> list[Sequence]:
@@ -67,7 +67,8 @@ class Scheduler:
         self._waiting.append(sequence)
 
     def remove(self, request_id: int) -> None:
-        sequence = self._live.pop(request_id, None)
+        if (sequence := self._live.pop(request_id, None)) is None:
+            return
         if sequence in self._running:
             self._release(sequence)
         elif sequence in self._waiting:

@@ -1,4 +1,4 @@
-"""Prompts, a chunk at a time. What does not depend on the state is solved for all chunks at once."""
+"""Prompts, a chunk at a time. What does not need the state is solved for all chunks at once."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Gathers the routes to each slot into blocks that a GEMM tile can take. Route r is `row * top_k + j`."""
+"""Gathers each slot's routes into blocks the size of a GEMM tile. A route is `row * top_k + j`."""
 
 from typing import NamedTuple
 

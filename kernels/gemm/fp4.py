@@ -47,7 +47,7 @@ _SCALE_BIAS = tl.constexpr(192)  # added to E5M3 exponents, so that the products
 
 
 def pack(parts: Sequence[Nvfp4 | Mxfp4], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """Codes as int16 [N / 128, K / 128, 128, 32], block scales, and one factor for each tile row."""
+    """Codes as int16 [N / 128, K / 128, 128, 32], block scales, and a factor for each 128 rows."""
     scales, factors = (torch.cat(each) for each in zip(*map(_scales, parts), strict=True))
     bits = tiled(scales, 8).view(torch.int32) >> 20  # the exponent, and three bits of mantissa
     lowest = (bits.amax((1, 2, 3)) >> 3) - 31

@@ -28,15 +28,9 @@ def zeros(ROWS: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr):
 
 @triton.jit
 def dot(x, w, total, SWAP: tl.constexpr):
-    if SWAP:
-        total = tl.dot(w, tl.trans(x), total)
-    else:
-        total = tl.dot(x, tl.trans(w), total)
-    return total
+    return tl.dot(w, tl.trans(x), total) if SWAP else tl.dot(x, tl.trans(w), total)
 
 
 @triton.jit
 def upright(total, SWAP: tl.constexpr):
-    if SWAP:
-        total = tl.trans(total)
-    return total
+    return tl.trans(total) if SWAP else total

@@ -1,4 +1,4 @@
-"""Times each Triton op at Qwen3.5-35B's shape, beside its peers: `python -m benchmarks.kernels`.
+"""Times each Triton op at Qwen3.5-35B's shape, beside its peers: `python -m benchmarks.ops`.
 
 Needs a GPU, vLLM and fla-core. `--table FILE` uses a launch table from `tune`.
 """
