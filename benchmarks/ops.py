@@ -15,7 +15,6 @@ from benchmarks import peers
 from bringup.kernels import problems
 from bringup.kernels.attention import Heads, KvCache
 from bringup.kernels.batch import CHUNK, PAGE, Batch
-from bringup.kernels.delta_net import DeltaWeights
 from bringup.kernels.formats import FORMATS, Fp8
 from bringup.kernels.gpu_ops import gpu_ops
 from bringup.kernels.launch import compile_only
@@ -66,8 +65,7 @@ def linear(table: Table) -> None:
 
 def delta_net(table: Table) -> None:
     """Ours includes the convolution and the gated norm; the peers' do not."""
-    norm = Norm(torch.ones(128), 1e-6)
-    weights = DeltaWeights(16, torch.randn(4, 8192), -torch.rand(32), torch.randn(32), norm)
+    weights = problems.random_delta_weights(key_heads=16, heads=32, size=128, taps=4)
     ours = timed(problems.delta_net_problems(weights), table, (1, 128))
     for sequences, us in ours.items():
         vllm = peers.vllm_delta_net_decode(sequences)

@@ -70,7 +70,7 @@ def delta_net_problems(weights: DeltaWeights) -> Iterator[Problem]:
         def run(
             op: Callable, *table: Table, inputs: tuple = inputs, batch: Batch = first
         ) -> Tensor:
-            return op(*inputs, random_state(weights, len(batch.ages)), batch, *table)
+            return op(*inputs, random_state(weights, len(batch.ages)), batch, *table).values
 
         check = _checker(partial(run, delta_net), partial(run, REFERENCE.delta_net))
         default = decode.default_settings(tokens)
@@ -86,6 +86,12 @@ def activations(tokens: int, width: int, fp8: bool) -> Rows:
 def draw_routes(load: Tensor, tokens: int, top_k: int) -> Routes:
     slots = (load.cuda() + 1.0).expand(tokens, -1).multinomial(top_k).int()
     return Routes(slots, torch.rand(slots.shape, device="cuda"))
+
+
+def random_delta_weights(key_heads: int, heads: int, size: int, taps: int) -> DeltaWeights:
+    conv = torch.randn(taps, (2 * key_heads + heads) * size, device="cuda")
+    rate, bias = torch.rand(2, heads, device="cuda")
+    return DeltaWeights(key_heads, conv, -rate, bias, Norm(torch.ones(size, device="cuda"), 1e-6))
 
 
 def delta_net_inputs(weights: DeltaWeights, tokens: int) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ class Problem:
     tokens: int
     space: Space
     default: Settings
-    calls: Sequence[Callable[[Table], Tensor]]  # the op, on inputs that together outgrow L2
+    calls: Sequence[Callable[[Table], object]]  # the op, on inputs that together outgrow L2
     check: Callable[[Table], tuple[Tensor, Tensor]]  # the op's output, and its reference's
 
     def table(self, settings: Settings) -> Table:

@@ -13,10 +13,23 @@ _SMALLEST_RANGE = tl.constexpr(SMALLEST_RANGE)
 
 @triton.jit
 def quantize(groups):
-    """[n, GROUP] to E4M3 codes of that shape, and [n] scales."""
+    """[..., GROUP] to E4M3 codes of that shape, and [...] scales."""
     groups = groups.to(tl.float32)
-    scales = tl.maximum(tl.max(tl.abs(groups), 1), _SMALLEST_RANGE) / _LARGEST
-    return (groups / scales[:, None]).to(tl.float8e4nv), scales
+    scales = tl.maximum(tl.max(tl.abs(groups), -1), _SMALLEST_RANGE) / _LARGEST
+    return (groups / tl.expand_dims(scales, -1)).to(tl.float8e4nv), scales
+
+
+@triton.jit
+def store_rows(Out, Fp8, starts, values, live):
+    """Writes [n, width] values at [n, 1] offsets, and their FP8 form if there is room for it."""
+    at = starts + tl.arange(0, values.shape[1])[None, :]
+    values = values.to(Out.dtype.element_ty)
+    tl.store(Out + at, values, live)
+    if Fp8 is not None:
+        codes, scales = quantize(values.reshape(at.shape[0], at.shape[1] // GROUP, GROUP))
+        groups = starts // GROUP + tl.arange(0, values.shape[1] // GROUP)[None, :]
+        tl.store(Fp8[0] + at, codes.reshape(at.shape), live)
+        tl.store(Fp8[1] + groups, scales, live)
 
 
 @triton.jit

@@ -13,7 +13,6 @@ from bringup.kernels.table import TOKEN_COUNTS, Table
 from bringup.runtime.architecture import Architecture, DeltaNetSpec, ExpertWeights
 from bringup.runtime.config import ModelSource, Progress, RandomWeights
 from bringup.runtime.layers.block import MIXERS
-from bringup.runtime.layers.delta_net import delta_weights
 from bringup.runtime.weights import open_weights
 
 
@@ -67,7 +66,11 @@ def _problems(
             parts = [weights.matrix(named[role]) for role in roles]
             projections[sum(part.shape[0] for part in parts), parts[0].shape[1]] = parts
         if isinstance(spec, DeltaNetSpec):
-            yield problems.delta_net_problems(delta_weights(spec, named, weights, model.norm_eps))
+            yield problems.delta_net_problems(
+                problems.random_delta_weights(
+                    spec.key_heads, spec.value_heads, spec.head_size, spec.conv_width
+                )
+            )
     for parts in projections.values():
         if parts[0].name != "bf16":  # cuBLAS has no settings
             yield problems.linear_problems(parts)

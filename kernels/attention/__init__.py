@@ -15,6 +15,7 @@ class Heads:
     gated: bool  # each query head is followed by as many output gates
     rotary: Tensor  # [positions, 2, pairs] fp32 cosines and sines; j pairs with j + pairs
     norms: tuple[Norm, Norm] | None  # of queries, and of keys
+    fp8_output: bool = False  # whether its reader wants FP8
 
 
 class KvCache(NamedTuple):

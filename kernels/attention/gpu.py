@@ -4,10 +4,13 @@ import triton.language as tl
 from torch import Tensor
 
 from bringup.kernels import batch as layout
+from bringup.kernels import tiles
 from bringup.kernels.attention import Heads, KvCache
 from bringup.kernels.batch import Batch
+from bringup.kernels.gemm.fp8 import empty_rows
 from bringup.kernels.launch import await_inputs, launch
-from bringup.kernels.tiles import inverse_rms
+from bringup.kernels.linear import Rows
+from bringup.kernels.tiles import inverse_rms, store_rows
 
 PAGE = tl.constexpr(layout.PAGE)
 _DECODE_PROGRAMS = 512  # sequences are split along their length until there are about this many
@@ -16,14 +19,17 @@ _PREFILL_TILE = 128  # tokens x query heads of one KV head
 _LOG2_E = 1.4426950408889634
 
 
-def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Tensor:
+def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
     rows, decodes = len(qkv), len(batch.ages)
     kv_heads, page_count, _, size = cache.keys.shape
     group = heads.count // kv_heads
     block_group = triton.next_power_of_2(group)
     sizes = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size}
     paged = (*cache, page_count, batch.pages, batch.pages.stride(0))
-    queries, out = qkv.new_empty(rows, heads.count * size), qkv.new_empty(rows, heads.count * size)
+    queries = qkv.new_empty(rows, heads.count * size)
+    # The prefill kernel has no registers to spare for quantising.
+    with_fp8 = heads.fp8_output and size % tiles.GROUP.value == 0 and not len(batch.chunks)
+    out = empty_rows(*queries.shape, qkv, with_fp8)
     gates = qkv if heads.gated else None
     scale = heads.scale * _LOG2_E
 
@@ -72,7 +78,7 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Tensor
         log_sums,
         batch.ages,
         gates,
-        out,
+        *out,
         splits,
         BLOCK_SPLITS=4 if splits <= 4 else _MAX_SPLITS.value,
         **sizes,
@@ -86,7 +92,7 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Tensor
         *paged,
         batch.chunks,
         gates,
-        out,
+        out.values,
         scale,
         TOKENS=tokens,
         BLOCK_GROUP=block_group,
@@ -177,14 +183,14 @@ def _no_keys_yet(q):
 
 @triton.jit
 def _store_gated(
-    Out, Gates, out, rows, heads, live, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    Out, Fp8, Gates, out, rows, heads, live, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr,
 ):  # fmt: skip
-    dims = tl.arange(0, SIZE)
+    dims = tl.arange(0, SIZE)[None, :]
     if Gates is not None:
         gates = Gates + (rows * KV_HEADS * (2 * GROUP + 2) + 2 * heads + 1) * SIZE + dims
         out *= tl.sigmoid(tl.load(gates, live).to(tl.float32))
-    tl.store(Out + (rows * KV_HEADS * GROUP + heads) * SIZE + dims, out, live)
+    store_rows(Out, Fp8, (rows * KV_HEADS * GROUP + heads) * SIZE, out, live)
 
 
 @triton.jit(do_not_specialize=["page_count", "table_width"])
@@ -217,7 +223,7 @@ def _decode(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    Partial, LogSums, Ages, Gates, Out, splits,
+    Partial, LogSums, Ages, Gates, Out, Fp8, splits,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -227,8 +233,8 @@ def _merge(
     log_sums = tl.load(LogSums + parts, live, -float("inf"))
     partial = tl.load(Partial + parts[:, None] * SIZE + tl.arange(0, SIZE), live[:, None], 0.0)
     shares = tl.exp2(log_sums - tl.max(log_sums))
-    out = tl.sum(partial * shares[:, None], 0) / tl.sum(shares)
-    _store_gated(Out, Gates, out, row, head, tl.load(Ages + row) >= 0, KV_HEADS, GROUP, SIZE)
+    out = tl.sum(partial * shares[:, None], 0, keep_dims=True) / tl.sum(shares)
+    _store_gated(Out, Fp8, Gates, out, row, head, tl.load(Ages + row) >= 0, KV_HEADS, GROUP, SIZE)
 
 
 @triton.jit(do_not_specialize=["page_count", "table_width"])
@@ -257,4 +263,5 @@ def _prefill(
     positions = position + tokens
     state = _attend(_no_keys_yet(q), q, positions, keys, values, pages, 0, past, scale, PAGE, False)
     out, _, total = _attend(state, q, positions, keys, values, pages, past, end, scale, PAGE, True)
-    _store_gated(Out, Gates, out / total[:, None], row + tokens, heads, live, KV_HEADS, GROUP, SIZE)
+    out /= total[:, None]
+    _store_gated(Out, None, Gates, out, row + tokens, heads, live, KV_HEADS, GROUP, SIZE)

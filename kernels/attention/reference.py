@@ -4,10 +4,11 @@ from torch import Tensor
 
 from bringup.kernels.attention import Heads, KvCache
 from bringup.kernels.batch import PAGE, Batch, runs
+from bringup.kernels.linear import Rows
 from bringup.kernels.norm.reference import rms_norm
 
 
-def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Tensor:
+def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
     """[rows, queries and gates + keys + values] to [rows, heads x head size]."""
     kv_heads, _, _, size = cache.keys.shape
     widths = (heads.count * (1 + heads.gated), kv_heads, kv_heads)
@@ -30,7 +31,7 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Tensor
         held = batch.pages[slot, : -(-length // PAGE)]
         keys, values = (store.index_select(1, held).flatten(1, 2)[:, :length] for store in cache)
         out[rows] = _attend(q[rows], keys[None], values[None], heads.scale)
-    return (out * gate.sigmoid() if heads.gated else out).flatten(1)
+    return Rows((out * gate.sigmoid() if heads.gated else out).flatten(1))
 
 
 def _rotate(x: Tensor, rotary: Tensor) -> Tensor:

@@ -50,7 +50,8 @@ def advance(
 
 @triton.jit
 def _advance(
-    Qkvz, Ab, Mixed, Out, Matrix, Keys, Values, Decays, DecayRate, DtBias, Norm, eps, Slots, Ages,
+    Qkvz, Ab, Mixed, Out, Fp8, Matrix, Keys, Values, Decays,
+    DecayRate, DtBias, Norm, eps, Slots, Ages,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -87,8 +88,8 @@ def _advance(
     tl.store(keys + held * SIZE + dims, k)
     tl.store(values + held * SIZE + dims, update)
     tl.store(decays + held, total)
-    out = by_q + tl.sum(q * k) * update
-    store_gated(Out, Qkvz, Norm, eps, out, row, head, age >= 0, KEY_HEADS, HEADS, SIZE)
+    out = (by_q + tl.sum(q * k) * update)[None, :]
+    store_gated(Out, Fp8, Qkvz, Norm, eps, out, row, head, age >= 0, KEY_HEADS, HEADS, SIZE)
 
 
 @triton.jit

@@ -5,18 +5,21 @@ from torch import Tensor
 from bringup.kernels.batch import Batch
 from bringup.kernels.delta_net import L2_EPS, DeltaState, DeltaWeights, decode, prefill
 from bringup.kernels.delta_net.step import Step
+from bringup.kernels.gemm.fp8 import empty_rows
 from bringup.kernels.launch import await_inputs, launch
+from bringup.kernels.linear import Rows
 from bringup.kernels.table import Table
-from bringup.kernels.tiles import silu
+from bringup.kernels.tiles import GROUP, silu
 
 _L2_EPS = tl.constexpr(L2_EPS)
 
 
 def delta_net(
     qkvz: Tensor, ab: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch, table: Table
-) -> Tensor:
+) -> Rows:
     rows, (taps, channels), (_, heads, size, _) = len(qkvz), weights.conv.shape, state.matrix.shape
-    step = Step(qkvz, ab, qkvz.new_empty(rows, channels), qkvz.new_empty(rows, heads * size))
+    out = empty_rows(rows, heads * size, qkvz, weights.norm.fp8_output and size % GROUP.value == 0)
+    step = Step(qkvz, ab, qkvz.new_empty(rows, channels), *out)
     sizes = {"CHANNELS": channels, "WIDTH": qkvz.shape[1], "TAPS": taps}
     block_rows = 4 if rows <= 256 else 16
     launch(
@@ -50,7 +53,7 @@ def delta_net(
     )
     decode.advance(step, weights, state, batch, table)
     prefill.advance(step, weights, state, batch)
-    return step.out
+    return out
 
 
 @triton.jit(do_not_specialize=["count", "decodes"])

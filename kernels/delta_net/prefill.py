@@ -41,7 +41,8 @@ def advance(step: Step, weights: DeltaWeights, state: DeltaState, batch: Batch) 
         **sizes,
     )
     norm = (weights.norm.weight, weights.norm.eps)
-    launch(_gate, (heads, chunks), step.out, step.qkvz, *norm, batch.chunks, num_warps=8, **sizes)
+    outputs = step.out, step.fp8
+    launch(_gate, (heads, chunks), *outputs, step.qkvz, *norm, batch.chunks, num_warps=8, **sizes)
 
 
 @triton.jit
@@ -118,12 +119,12 @@ def _scan(
 
 @triton.jit
 def _gate(
-    Out, Qkvz, Norm, eps, Chunks,
+    Out, Fp8, Qkvz, Norm, eps, Chunks,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     head, chunk = tl.program_id(0), Chunks + 4 * tl.program_id(1)
     tokens = tl.arange(0, CHUNK)[:, None]
     rows, live = tl.load(chunk + 1).to(tl.int64) + tokens, tokens < tl.load(chunk + 2)
-    out = tl.load(Out + (rows * HEADS + head) * SIZE + tl.arange(0, SIZE), live, 0.0)
-    store_gated(Out, Qkvz, Norm, eps, out.to(tl.float32), rows, head, live, KEY_HEADS, HEADS, SIZE)
+    out = tl.load(Out + (rows * HEADS + head) * SIZE + tl.arange(0, SIZE), live, 0.0).to(tl.float32)
+    store_gated(Out, Fp8, Qkvz, Norm, eps, out, rows, head, live, KEY_HEADS, HEADS, SIZE)

@@ -4,12 +4,13 @@ from torch import Tensor
 
 from bringup.kernels.batch import CHUNK, Batch, runs
 from bringup.kernels.delta_net import L2_EPS, DeltaState, DeltaWeights
+from bringup.kernels.linear import Rows
 from bringup.kernels.norm.reference import rms_norm
 
 
 def delta_net(
     qkvz: Tensor, ab: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch
-) -> Tensor:
+) -> Rows:
     """qkvz: [rows, channels + value heads x size]. ab: [rows, 2 x value heads]."""
     _, heads, size, _ = state.matrix.shape
     inputs, z = qkvz.tensor_split((weights.conv.shape[1],), dim=1)
@@ -29,7 +30,7 @@ def delta_net(
         for *chunk, result in zip(*chunks, strict=True):
             result.copy_(_advance(state.matrix[slot], *chunk))
     gated = rms_norm(out * size**-0.5, weights.norm).flatten(1) * F.silu(z.float())
-    return gated.to(qkvz.dtype)
+    return Rows(gated.to(qkvz.dtype))
 
 
 def _convolve(x: Tensor, taps: Tensor, ring: Tensor, position: int) -> Tensor:

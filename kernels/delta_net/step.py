@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bringup.kernels.delta_net import DeltaState, DeltaWeights
-from bringup.kernels.tiles import inverse_rms, silu
+from bringup.kernels.tiles import inverse_rms, silu, store_rows
 
 
 class Step(NamedTuple):
@@ -15,6 +15,7 @@ class Step(NamedTuple):
     ab: Tensor  # [rows, 2 x heads]
     mixed: Tensor  # [rows, channels] q, k and v after the convolution
     out: Tensor  # [rows, heads x size]
+    fp8: tuple[Tensor, ...] | None  # room for its FP8 form
 
 
 def head_sizes(weights: DeltaWeights, state: DeltaState) -> dict[str, int]:
@@ -43,12 +44,12 @@ def load_gates(Ab, DecayRate, DtBias, rows, head, live, HEADS: tl.constexpr):
 
 @triton.jit
 def store_gated(
-    Out, Qkvz, Norm, eps, out, rows, head, live,
+    Out, Fp8, Qkvz, Norm, eps, out, rows, head, live,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
-    """out: [..., SIZE], the state times a query of unit length."""
-    dims = tl.arange(0, SIZE)
+    """out: [n, SIZE], the state times a query of unit length."""
+    dims = tl.arange(0, SIZE)[None, :]
     z = Qkvz + (rows * 2 * (KEY_HEADS + HEADS) + 2 * KEY_HEADS + HEADS + head) * SIZE + dims
     out *= SIZE**-0.5
     out *= inverse_rms(out, eps) * tl.load(Norm + dims) * silu(tl.load(z, live).to(tl.float32))
-    tl.store(Out + (rows * HEADS + head) * SIZE + dims, out, live)
+    store_rows(Out, Fp8, (rows * HEADS + head) * SIZE, out, live)

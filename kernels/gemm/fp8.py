@@ -26,6 +26,10 @@ def empty(rows: int, width: int, like: Tensor) -> tuple[Tensor, ...]:
     return codes, like.new_empty(rows, width // GROUP.value, dtype=torch.float32)
 
 
+def empty_rows(rows: int, width: int, like: Tensor, with_fp8: bool) -> Rows:
+    return Rows(like.new_empty(rows, width), empty(rows, width, like) if with_fp8 else None)
+
+
 def ready(x: Rows) -> tuple[Tensor, ...] | None:
     return x.fp8
 

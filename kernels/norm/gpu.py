@@ -5,17 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bringup.kernels.gemm import fp8
+from bringup.kernels.gemm.fp8 import empty_rows
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Rows
 from bringup.kernels.norm import Norm
-from bringup.kernels.tiles import GROUP, quantize
+from bringup.kernels.tiles import GROUP, store_rows
 
 
 def add_norm(residual: Tensor, branches: Sequence[Tensor], norm: Norm) -> tuple[Tensor, Rows]:
     rows, hidden = residual.shape
-    total, values = torch.empty_like(residual), torch.empty_like(residual)
-    out = Rows(values, fp8.empty(rows, hidden, values) if norm.fp8_output else None)
+    total, out = torch.empty_like(residual), empty_rows(rows, hidden, residual, norm.fp8_output)
     launch(
         _add_norm,
         (rows,),
@@ -48,9 +47,5 @@ def _add_norm(
         total += tl.load(branches[i] + at, live, 0.0).to(tl.float32) * branch_scale
     tl.store(Total + at, total, live)
     out = total * tl.rsqrt(tl.sum(total * total) / HIDDEN + eps) * weight
-    out = out.to(Out.dtype.element_ty)
-    tl.store(Out + at, out, live)
-    if Fp8 is not None:
-        codes, scales = quantize(out)
-        tl.store(Fp8[0] + at, codes, live)
-        tl.store(Fp8[1] + row * (HIDDEN // GROUP) + groups, scales, groups < HIDDEN // GROUP)
+    starts = row * HIDDEN + groups[:, None] * GROUP
+    store_rows(Out, Fp8, starts, out, live if Fp8 is None else groups[:, None] < HIDDEN // GROUP)

@@ -26,7 +26,9 @@ class Attention:
         if spec.qk_norm:
             norms = build.norm(weights["q_norm"]), build.norm(weights["k_norm"])
         rotary = _rotary_table(spec, build.max_length, build.device)
-        self.heads = Heads(spec.heads, spec.scale, spec.gated, rotary, norms)
+        self.heads = Heads(
+            spec.heads, spec.scale, spec.gated, rotary, norms, self.project_out.fp8_input
+        )
 
     def allocate(self, capacity: Capacity, device: torch.device) -> KvCache:
         shape = (2, self.spec.kv_heads, capacity.pages, PAGE, self.spec.head_size)
@@ -35,7 +37,7 @@ class Attention:
     def __call__(self, x: Rows, cache: KvCache, batch: Batch) -> Tensor:
         qkv = self.ops.linear(x, self.project_in)
         out = self.ops.attention(qkv, self.heads, cache, batch)
-        return self.ops.linear(Rows(out), self.project_out)
+        return self.ops.linear(out, self.project_out)
 
 
 @lru_cache(maxsize=2)

@@ -7,10 +7,9 @@ from bringup.kernels.batch import Batch
 from bringup.kernels.delta_net import DeltaState, DeltaWeights
 from bringup.kernels.linear import Rows
 from bringup.kernels.norm import Norm
-from bringup.runtime.architecture import DeltaNetSpec, Weight
+from bringup.runtime.architecture import DeltaNetSpec
 from bringup.runtime.cache import Capacity
 from bringup.runtime.layers.builder import Builder
-from bringup.runtime.weights import Weights
 
 
 class DeltaNet:
@@ -23,7 +22,14 @@ class DeltaNet:
             build.pack(*(weights[role] for role in roles)) for roles in self.PROJECTIONS
         )
         self.project_gates = build.pack(weights["a"], weights["b"])
-        self.weights = delta_weights(spec, weights, build.weights, build.architecture.norm_eps)
+        # Unlike the model's other norms, this one takes no offset.
+        scale = build.weights.tensor(weights["norm"]).float()
+        norm = Norm(scale, build.architecture.norm_eps, fp8_output=self.project_out.fp8_input)
+        conv, a_log, dt_bias = (
+            build.weights.tensor(weights[role]).float() for role in ("conv", "a_log", "dt_bias")
+        )
+        taps = conv[:, 0].T.contiguous()
+        self.weights = DeltaWeights(spec.key_heads, taps, -a_log.exp(), dt_bias, norm)
 
     def allocate(self, capacity: Capacity, device: torch.device) -> DeltaState:
         return DeltaState.allocate(capacity.slots, self.weights, self.dtype, device)
@@ -34,16 +40,4 @@ class DeltaNet:
             lambda: self.ops.linear(x, self.project_gates),
         )
         out = self.ops.delta_net(qkvz, ab, self.weights, state, batch)
-        return self.ops.linear(Rows(out), self.project_out)
-
-
-def delta_weights(
-    spec: DeltaNetSpec, named: dict[str, Weight], weights: Weights, eps: float
-) -> DeltaWeights:
-    conv, a_log, dt_bias, norm = (
-        weights.tensor(named[role]).float() for role in ("conv", "a_log", "dt_bias", "norm")
-    )
-    # Unlike the model's other norms, this one takes no offset.
-    return DeltaWeights(
-        spec.key_heads, conv[:, 0].T.contiguous(), -a_log.exp(), dt_bias, Norm(norm, eps)
-    )
+        return self.ops.linear(out, self.project_out)

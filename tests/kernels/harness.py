@@ -53,3 +53,12 @@ def batches(lengths, new_tokens, step_tokens, capacity: Capacity):
         yield inputs.batch
         scheduler.settle(plan.sampled, [0] * len(plan.sampled))
         padded = not padded
+
+
+def assert_outputs_close(actual, expected, live=slice(None), tolerance=TOLERANCE):
+    """Two `Rows`. If the first has an FP8 form, it must be that of its own values."""
+    assert_rows_close(actual.values[live], expected.values[live], tolerance)
+    if actual.fp8:
+        codes, scales = actual.fp8
+        decoded = codes.float() * scales.repeat_interleave(128, dim=1)
+        assert_rows_close(decoded[live], actual.values[live].float(), FP8_TOLERANCE + 0.01)

@@ -6,7 +6,15 @@ from bringup.kernels.batch import PAGE
 from bringup.kernels.norm import Norm
 from bringup.kernels.ops import REFERENCE
 from bringup.runtime.cache import Capacity
-from tests.kernels.harness import DEVICE, DTYPE, TRITON, assert_rows_close, batches, normal, on_gpu
+from tests.kernels.harness import (
+    DEVICE,
+    DTYPE,
+    TRITON,
+    assert_outputs_close,
+    batches,
+    normal,
+    on_gpu,
+)
 
 SHORT, LONG = ([1, 66], 2, 40), ([1, 63, 64, 65, 3000, 200, 17, 700], 12, 1000)
 
@@ -14,7 +22,7 @@ SHORT, LONG = ([1, 66], 2, 40), ([1, 63, 64, 65, 3000, 200, 17, 700], 12, 1000)
 @pytest.mark.parametrize(
     ("count", "kv_heads", "size", "pairs", "gated", "workload"),
     [
-        (3, 1, 32, 4, True, SHORT),
+        (3, 1, 256, 4, True, SHORT),
         (2, 2, 16, 8, False, SHORT),
         on_gpu(16, 2, 256, 32, True, LONG),  # Qwen3.5-35B
         on_gpu(32, 2, 256, 32, True, LONG),  # Qwen3.5-397B
@@ -26,7 +34,7 @@ def test_triton_matches_the_reference(count, kv_heads, size, pairs, gated, workl
     angles = normal(4096, pairs, dtype=torch.float32)
     norms = tuple(Norm(1 + normal(size, dtype=torch.float32, std=0.3), 1e-6) for _ in "qk")
     rotary = torch.stack((angles.cos(), angles.sin()), dim=1)
-    heads = Heads(count, size**-0.5, gated, rotary, norms if gated else None)
+    heads = Heads(count, size**-0.5, gated, rotary, norms if gated else None, fp8_output=True)
     shape = (2, kv_heads, capacity.pages, PAGE, size)
     ours, theirs = (
         KvCache(*torch.full(shape, torch.nan, dtype=DTYPE, device=DEVICE)) for _ in range(2)
@@ -36,7 +44,8 @@ def test_triton_matches_the_reference(count, kv_heads, size, pairs, gated, workl
             normal(len(batch.slots), (count * (1 + gated) + 2 * kv_heads) * size),
             batch.slots >= 0,
         )
-        assert_rows_close(
-            TRITON.attention(qkv, heads, ours, batch)[live],
-            REFERENCE.attention(qkv, heads, theirs, batch)[live],
+        assert_outputs_close(
+            TRITON.attention(qkv, heads, ours, batch),
+            REFERENCE.attention(qkv, heads, theirs, batch),
+            live,
         )
