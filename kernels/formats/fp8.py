@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 128
-LARGEST = 448.0
+SMALLEST, LARGEST = 2**-9, 448.0
 NEGLIGIBLE = LARGEST * torch.finfo(torch.bfloat16).tiny  # below this, a block's scale underflows
 
 
@@ -17,22 +17,43 @@ class Fp8:
     name: ClassVar[str] = "fp8"
     codes: Tensor  # [N, K] float8_e4m3fn
     scales: Tensor  # [ceil(N / 128), ceil(K / 128)]; they multiply
+    input_scale: Tensor | None = None  # [] fp32, if activations were calibrated for one scale
 
     @classmethod
     def quantize(cls, weight: Tensor) -> "Fp8":
         blocks = _blocks(weight.float())
         largest = blocks.abs().amax((1, 3), keepdim=True)
         # Stored in bf16 as Qwen does, so the codes must come from the rounded scale.
-        scales = torch.where(largest > NEGLIGIBLE, largest / LARGEST, 1).bfloat16()
-        codes = (blocks / scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
-        return cls(_matrix(codes, weight.shape), scales[:, 0, :, 0])
+        scales = torch.where(largest > NEGLIGIBLE, _divide(largest, LARGEST), 1).bfloat16()
+        return cls(_matrix(encode(blocks, scales), weight.shape), scales[:, 0, :, 0])
+
+    @classmethod
+    def with_one_scale(
+        cls, codes: Tensor, scale: Tensor, input_scale: Tensor | None = None
+    ) -> "Fp8":
+        grid = [-(-size // BLOCK) for size in codes.shape]
+        return cls(codes, scale.expand(grid).contiguous(), input_scale)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        blocks = _blocks(_widen(self.codes)).mul_(self.scales[:, None, :, None].float())
+        blocks = _blocks(widen(self.codes)).mul_(self.scales[:, None, :, None].float())
         return _matrix(blocks.to(dtype), self.codes.shape)
 
 
-def _widen(codes: Tensor) -> Tensor:
+def encode(values: Tensor, scales: Tensor) -> Tensor:
+    return (values.float() / scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+
+
+def tensor_scale(largest: Tensor, top: float) -> Tensor:
+    """The fp32 scale that maps `largest` to `top`. It is positive even for a matrix of zeros."""
+    return _divide(largest.float(), top).clamp_(min=2**-100)
+
+
+def _divide(values: Tensor, number: float) -> Tensor:
+    # Given a plain number, CUDA multiplies by its reciprocal, which can differ in the last bit.
+    return values / values.new_full((), number)
+
+
+def widen(codes: Tensor) -> Tensor:
     """`codes.float()`, which on CPU goes one element at a time."""
     if codes.is_cpu:
         # Moved into the fields of an fp16, a code's bits are its value / 256. NaN alone is lost.

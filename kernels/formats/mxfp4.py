@@ -20,9 +20,8 @@ class Mxfp4:
     @classmethod
     def quantize(cls, weight: Tensor) -> "Mxfp4":
         blocks = weight.float().unflatten(1, (-1, BLOCK))
-        largest = blocks.abs().amax(2, keepdim=True)
         # A block's largest weight lands in [3.5, 7), which loses less than OCP's [4, 8).
-        exponents = (largest.view(torch.int32) + (1 << 21)) >> 23
+        exponents = (e2m1.block_maxima(blocks).view(torch.int32) + (1 << 21)) >> 23
         scales = exponents.sub_(2).clamp_(min=0).to(torch.uint8)
         return cls(e2m1.encode((blocks / _powers(scales)).flatten(1)), scales[:, :, 0])
 
