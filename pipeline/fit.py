@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bringup.pipeline.machine import host_memory
-from bringup.pipeline.plan import Plan
+from bringup.pipeline.plan import Plan, Step
 from bringup.pipeline.setup import Quant, Setup
 from bringup.pipeline.source import hub_cache
 from bringup.runtime.memory import weight_bytes
@@ -83,7 +83,7 @@ def _memory(plan: Plan) -> str | None:
 
 def _disk(plan: Plan, workdir: Path) -> str | None:
     setup = plan.setup
-    writes = [(workdir, sum(step.stage.disk_bytes(setup) for step in plan.pending))]
+    writes = [(workdir, sum(_unwritten(step, setup) for step in plan.pending))]
     if plan.needs_download:
         writes.append((hub_cache(), plan.download_bytes))
     totals: dict[int, int] = defaultdict(int)
@@ -97,3 +97,9 @@ def _disk(plan: Plan, workdir: Path) -> str | None:
                 "on a larger disk, or model.weights=random"
             )
     return None
+
+
+def _unwritten(step: Step, setup: Setup) -> int:
+    assert step.result is not None
+    begun = step.result.scratch.glob("*.safetensors")
+    return max(0, step.stage.disk_bytes(setup) - sum(file.stat().st_size for file in begun))

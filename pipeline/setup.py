@@ -17,9 +17,12 @@ class Quant:
 
     name: str = "source"
     formats: dict[str, str] = field(default_factory=dict)  # by weight kind; as stored if absent
+    rule: str = "mse"  # NVFP4's block scales: by least error, or by each block's "max"
 
     def __post_init__(self) -> None:
         check_recipe(self.formats)
+        if self.rule not in ("mse", "max"):
+            raise InputError(f"quant.rule is {self.rule!r}; supported: mse, max")
 
 
 @dataclass(frozen=True)

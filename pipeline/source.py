@@ -10,8 +10,9 @@ from typing import Any
 from bringup.errors import InputError
 from bringup.pipeline.config import Model
 from bringup.pipeline.store import Store, digest
-from bringup.runtime.architecture import QUANTIZABLE
-from bringup.runtime.checkpoint.files import audit, check_scheme, read_config
+from bringup.runtime.checkpoint.files import audit, read_config
+from bringup.runtime.checkpoint.scales import audit_scales
+from bringup.runtime.checkpoint.schemes import declared_formats
 from bringup.runtime.checkpoint.shards import shard_files
 from bringup.runtime.config import ModelSource, RandomWeights
 from bringup.runtime.memory import checkpoint_bytes
@@ -51,8 +52,7 @@ def find_source(model: Model, store: Store) -> Source:
         source = ModelSource(architecture, RandomWeights(model.seed))
         return Source(source, config, digest(source))
     if folder is None or (on_hub and not _is_complete(folder)):
-        check_scheme(config)
-        formats = dict.fromkeys(QUANTIZABLE, "fp8") if config.get("quantization_config") else {}
+        formats = declared_formats(config)
         cached = sum(file.stat().st_size for file in folder.glob(PATTERNS[0])) if folder else 0
         missing = max(checkpoint_bytes(whole, formats) - cached, 1)
         key = digest([architecture, model.path, model.revision])
@@ -60,6 +60,8 @@ def find_source(model: Model, store: Store) -> Source:
     formats = audit(folder, architecture)
     files = (file for pattern in PATTERNS for file in folder.glob(pattern))
     key = digest([architecture, [model.path, folder.name] if on_hub else store.contents(files)])
+    if config.get("quantization_config") or set(formats.values()) != {"bf16"}:
+        store.once(f"scales-{key}", lambda: audit_scales(folder, architecture))
     return Source(ModelSource(architecture, folder), config, key, formats)
 
 

@@ -46,6 +46,7 @@ class Stage:
     measures: ClassVar[bool] = False  # also keyed by hardware, libraries and code, as "engine" is
     reads_weights: ClassVar[bool] = True  # a hub checkpoint is downloaded only for such stages
     cacheable: ClassVar[bool] = True
+    resumable: ClassVar[bool] = False  # `dir` then holds whatever a failed attempt left in it
     version: ClassVar[int] = 1  # raise it when the same settings come to give another result
     headline: ClassVar[tuple[str, ...]] = ()  # the metrics in the final table; () shows all
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -46,6 +46,7 @@ class Result:
     """A folder that is whole or absent. Hold `lock` from `begin` to `publish` or `discard`."""
 
     dir: Path
+    resumable: bool = False  # an unfinished folder is then kept for the next attempt
 
     @property
     def lock(self) -> Path:
@@ -69,7 +70,7 @@ class Result:
 
     def begin(self) -> Path:
         self.discard()
-        self.scratch.mkdir(parents=True)
+        self.scratch.mkdir(parents=True, exist_ok=True)
         return self.scratch
 
     def publish(self, metrics: dict[str, float], seconds: float) -> None:
@@ -82,7 +83,8 @@ class Result:
         self.scratch.rename(self.dir)
 
     def discard(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        if not self.resumable:
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 class Store:
@@ -90,8 +92,17 @@ class Store:
         self.workdir = workdir
         self.read_only = read_only
 
-    def result(self, stage: str, key: str) -> Result:
-        return Result(self.workdir / "artifacts" / stage / key[:12])
+    def result(self, stage: str, key: str, resumable: bool = False) -> Result:
+        return Result(self.workdir / "artifacts" / stage / key[:12], resumable)
+
+    def once(self, name: str, check: Callable[[], None]) -> None:
+        """Runs a slow check, unless it has passed under this name before."""
+        passed = self.workdir / "checks" / name
+        if not passed.exists():
+            check()
+            if not self.read_only:
+                passed.parent.mkdir(parents=True, exist_ok=True)
+                passed.touch()
 
     def content(self, path: Path) -> str:
         """The hash of a file, or of the visible files directly in a folder."""

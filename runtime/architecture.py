@@ -108,7 +108,7 @@ class MoeNames:
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     fused_gate_up: str = "mlp.experts.gate_up_proj"
     fused_down: str = "mlp.experts.down_proj"
-    # If set, a quantised checkpoint keeps its experts fused, under these two names.
+    # If set, a block FP8 checkpoint keeps its experts fused, under these two names.
     fused_quantized: tuple[str, str] | None = None
     shared: str = "mlp.shared_expert.{matrix}.weight"
     shared_gate: str = "mlp.shared_expert_gate.weight"

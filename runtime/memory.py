@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from bringup.runtime.architecture import Architecture, Weight
-from bringup.runtime.checkpoint.layouts import as_written
+from bringup.runtime.checkpoint.layouts import LAYOUTS, as_written
 
 
 def weight_bytes(
@@ -16,7 +16,7 @@ def weight_bytes(
 ) -> int:
     """On one rank. On CPU, and in float32, quantised weights are held dequantised."""
     if device != "cpu" and dtype != "float32":
-        return _total(architecture, slots_per_rank, lambda weight: _stored(weight, formats))
+        return _total(architecture, slots_per_rank, lambda weight: _held(weight, formats))
     item = 4 if dtype == "float32" else 2
     return _total(architecture, slots_per_rank, lambda weight: math.prod(weight.shape) * item)
 
@@ -35,3 +35,11 @@ def _total(architecture: Architecture, experts: int, size: Callable[[Weight], in
 
 def _stored(weight: Weight, formats: Mapping[str, str]) -> int:
     return as_written(weight.name, weight.shape, formats.get(weight.kind, "bf16")).size
+
+
+def _held(weight: Weight, formats: Mapping[str, str]) -> int:
+    """On a GPU, where only the experts' kernels take 4-bit weights."""
+    format = LAYOUTS[formats.get(weight.kind, "bf16")].held_as
+    if format.endswith("fp4") and weight.kind != "expert":
+        format = "bf16"
+    return as_written(weight.name, weight.shape, format).size

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bringup.kernels.formats import FORMATS, Matrix
 from bringup.runtime.architecture import Weight
+from bringup.runtime.checkpoint.layouts import LAYOUTS
 from bringup.runtime.checkpoint.reader import Checkpoint
 from bringup.runtime.config import ModelSource, RandomWeights
 
@@ -42,7 +43,8 @@ class _Seeded:
         return values.normal_(*self._moments(weight), generator=self._generator)
 
     def matrix(self, weight: Weight) -> Matrix:
-        return FORMATS[self._recipe.formats.get(weight.kind, "bf16")].quantize(self.tensor(weight))
+        layout = LAYOUTS[self._recipe.formats.get(weight.kind, "bf16")]
+        return FORMATS[layout.held_as].quantize(self.tensor(weight))
 
     def _moments(self, weight: Weight) -> tuple[float, float]:
         if weight.kind == "norm":

@@ -3,15 +3,19 @@
 import json
 import math
 
+import torch
 from safetensors.torch import load_file, save_file
 
-from bringup.runtime.checkpoint.convert import convert
+from bringup.runtime.checkpoint.convert import JOURNAL, convert
 from bringup.runtime.checkpoint.files import read_config
 from bringup.runtime.checkpoint.plan import plan_conversion
 from bringup.runtime.models import describe
 
 FP8 = {"projection": "fp8", "expert": "fp8"}
 BF16 = {"projection": "bf16", "expert": "bf16"}
+NVFP4 = {"projection": "bf16", "expert": "nvfp4"}
+MIXED = {"projection": "fp8_tensor", "expert": "nvfp4"}
+MXFP4 = {"projection": "bf16", "expert": "mxfp4"}
 
 
 def architecture_of(folder):
@@ -20,6 +24,11 @@ def architecture_of(folder):
 
 def tensors_of(folder):
     return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def contents(folder):
+    """Without the journal, whose sums depend on the order of adding."""
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != JOURNAL}
 
 
 def rewrite(source, folder, change=None, **settings):
@@ -33,10 +42,13 @@ def rewrite(source, folder, change=None, **settings):
     return folder
 
 
-def converted(source, output, formats, **options):
+def converted(source, output, formats, ranges=None, by_error=True, **options):
     output.mkdir(exist_ok=True)
-    plan = plan_conversion(source, architecture_of(source), formats, **options)
-    convert(plan, source, output, lambda done, total: None)
+    architecture = architecture_of(source)
+    if ranges is None:
+        ranges = {weight.name: 8.0 for weight in architecture.weights()}
+    plan = plan_conversion(source, architecture, formats, **options)
+    convert(plan, output, lambda done, total: None, ranges, by_error)
     return output
 
 
@@ -82,9 +94,13 @@ def mtp_tensors(shapes, attention_layer):
     return mtp | {"mtp.fc.weight": (hidden, 2 * hidden)}
 
 
+def with_mtp(tensors):
+    shapes = mtp_tensors({name: tensor.shape for name, tensor in tensors.items()}, 1)
+    tensors.update({name: torch.randn(shape).bfloat16() for name, shape in shapes.items()})
+
+
 def save_sparse_release(config, folder):
     """Qwen's bf16 release, with the shapes that transformers gives and no data on disk."""
-    import torch
     import transformers
 
     with torch.device("meta"):

@@ -1,132 +1,167 @@
-"""Writes a checkpoint in other number formats, a few rows at a time."""
+"""Carries out a plan of conversion, shard by shard, from wherever an earlier attempt stopped."""
 
+import hashlib
 import json
 import math
+import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any
 
 import torch
 
 from bringup.errors import InputError
-from bringup.kernels.formats import FORMATS
-from bringup.runtime.checkpoint.layouts import FP8_BLOCK
-from bringup.runtime.checkpoint.plan import Move, Plan, Shard
-from bringup.runtime.checkpoint.reader import read_matrix, read_tensor
-from bringup.runtime.checkpoint.shards import INDEX, Stored
+from bringup.runtime.checkpoint.encode import Encoder, Loss
+from bringup.runtime.checkpoint.layouts import LAYOUTS
+from bringup.runtime.checkpoint.plan import Plan
+from bringup.runtime.checkpoint.schemes import MODELOPT_FILE
+from bringup.runtime.checkpoint.shards import INDEX
 from bringup.runtime.config import Progress
+from bringup.runtime.documents import read_json
 
-PIECE = 2**19  # elements encoded at once: few enough to stay in the processor's cache
-COPY_BYTES = 2**23
+JOURNAL = "conversion.json"
+VERSION = 1
+MOST_WORKERS = {"cpu": 32, "cuda": 4}  # more would add memory, and wait for the interpreter's lock
 # The tokenizer, chat templates, generation and preprocessor settings, and the licence.
 SIDE_FILES = (
     *("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*"),
     "additional_chat_templates/*.jinja",
 )
+NOT_CARRIED = ("config.json", MODELOPT_FILE, "quant_cfg.json", JOURNAL)
 
 
-class Loss(NamedTuple):
-    """Sums of squares over one weight: of what conversion changed, and of the source."""
-
-    error: float
-    source: float
-
-
-def convert(plan: Plan, source: Path, output: Path, progress: Progress) -> dict[str, Loss]:
-    """Fills the empty folder `output`. Returns the loss of each weight that changed format."""
-    if any(output.iterdir()):
-        raise InputError(f"{output} is not empty")
-    side_files = _side_files(source)
-    needed = plan.output_bytes + sum(len(shard.header) for shard in plan.shards)
-    needed += sum(file.stat().st_size for file in side_files)
+def convert(
+    plan: Plan,
+    output: Path,
+    progress: Progress,
+    ranges: Mapping[str, float] | None = None,
+    by_error: bool = True,
+    device: str = "cpu",
+) -> dict[str, Loss]:
+    """Fills `output`, and returns each layer's loss. `ranges` are those of a `Recording`."""
+    encoder = Encoder(by_error, _input_ranges(plan, ranges or {}), device)
+    journal = _Journal(plan, encoder, output)
+    shards = [shard for shard in plan.shards if not journal.has(shard.file, shard.size)]
+    for shard in shards:
+        (output / shard.file).unlink(missing_ok=True)
+    side_files = _side_files(plan.source)
+    needed = sum(shard.size for shard in shards) + sum(file.stat().st_size for file in side_files)
     if needed > (free := shutil.disk_usage(output).free):
         raise InputError(
             f"the converted checkpoint needs {needed / 1e9:.1f} GB, "
             f"but {output} has {free / 1e9:.1f} GB free"
         )
 
-    losses = {}
-    done, total = 0, plan.source_bytes
-    with _workers() as workers:
-        for shard in plan.shards:
-            for move, loss in _write_shard(shard, output, workers):
-                if loss is not None:
-                    losses[move.name] = loss
-                done += move.source.size
+    journal.save()
+    total = plan.source_bytes
+    done = total - sum(move.source.size for shard in shards for move in shard.moves)
+    with _workers(device) as workers:
+        for shard in shards:
+            path, losses = output / shard.file, dict[str, Loss]()
+            path.write_bytes(shard.header)
+            written = workers.map(partial(encoder.write, path), shard.groups)
+            for group, group_losses in zip(shard.groups, written, strict=True):
+                for move, loss in zip(group, group_losses, strict=True):
+                    if loss.weights:
+                        losses[move.layer] = loss.merge(losses.get(move.layer, Loss()))
+                    done += move.source.size
                 progress(done, total)
+            _flush(path)
+            journal.add(shard.file, losses)
 
     for file in side_files:
-        copy = output / file.relative_to(source)
+        copy = output / file.relative_to(plan.source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
-    files = {tensor.name: tensor.file.name for tensor in plan.tensors}
+    files = {tensor.name: tensor.file.name for tensor in sorted(plan.tensors)}
     index = {"metadata": {"total_size": plan.output_bytes}, "weight_map": files}
-    (output / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-    (output / "config.json").write_text(json.dumps(plan.config, indent=2) + "\n")
-    return losses
+    for name, content in {INDEX: index, **plan.documents}.items():
+        (output / name).write_text(json.dumps(content, indent=2) + "\n")
+    return journal.losses()
+
+
+def _input_ranges(plan: Plan, ranges: Mapping[str, float]) -> dict[str, float]:
+    """The largest input of any weight that shares a scale, so unrouted experts get one too."""
+    seen: dict[str, list[float]] = {}
+    for shard in plan.shards:
+        for move in shard.moves:
+            if LAYOUTS[move.target.format].calibrated:
+                seen.setdefault(move.input, []).extend(
+                    [ranges[move.name]] if move.name in ranges else []
+                )
+    for name, values in seen.items():
+        if not any(values) or not all(map(math.isfinite, values)):
+            raise InputError(f"{name} needs an input scale, but its recorded ranges are {values}")
+    return {name: max(values) for name, values in seen.items()}
+
+
+class _Journal:
+    """The shards that are whole, each with the loss of its layers."""
+
+    def __init__(self, plan: Plan, encoder: Encoder, output: Path) -> None:
+        self._file, self._draft = output / JOURNAL, output / f".{JOURNAL}.partial"
+        job = hashlib.sha256(json.dumps([encoder.by_error, encoder.input_ranges]).encode())
+        for shard in plan.shards:
+            job.update(shard.header)
+        self._stamp = {"version": VERSION, "job": job.hexdigest()}
+        self._shards: dict[str, Any] = {}
+        if any(file != self._draft for file in output.iterdir()):
+            stored = read_json(self._file) if self._file.exists() else {}
+            self._shards = stored.pop("shards", {})
+            if stored != self._stamp or output.samefile(plan.source):
+                raise InputError(f"{output} is not empty, nor an earlier try at this conversion")
+
+    def has(self, shard: Path, size: int) -> bool:
+        path = self._file.parent / shard
+        whole = path.exists() and path.stat().st_size == size
+        if not whole:  # or a kill while it is written again could leave it listed
+            self._shards.pop(shard.name, None)
+        return shard.name in self._shards
+
+    def add(self, shard: Path, losses: Mapping[str, Loss]) -> None:
+        self._shards[shard.name] = {layer: loss._asdict() for layer, loss in losses.items()}
+        self.save()
+
+    def save(self) -> None:
+        content = {**self._stamp, "shards": self._shards}
+        self._draft.write_text(json.dumps(content, indent=1, sort_keys=True) + "\n")
+        _flush(self._draft)
+        self._draft.replace(self._file)
+
+    def losses(self) -> dict[str, Loss]:
+        layers: dict[str, Loss] = {}
+        for _, losses in sorted(self._shards.items()):
+            for layer, loss in losses.items():
+                layers[layer] = Loss(**loss).merge(layers.get(layer, Loss()))
+        return layers
+
+
+def _flush(path: Path) -> None:
+    """To the disk, so that the journal still holds after a node has crashed."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _side_files(source: Path) -> list[Path]:
     found = {file for pattern in SIDE_FILES for file in source.glob(pattern) if file.is_file()}
-    return [f for f in found if f.name != "config.json" and not f.name.endswith(".index.json")]
+    return [f for f in found if f.name not in NOT_CARRIED and not f.name.endswith(".index.json")]
 
 
 @contextmanager
-def _workers() -> Iterator[Executor]:
+def _workers(device: str) -> Iterator[Executor]:
     """A weight to each core, which is quicker than all cores on each small piece."""
     # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then each
     # piece's temporaries are faulted in afresh, which takes longer than the arithmetic.
     torch.empty(2**24, dtype=torch.uint8)
     cores = torch.get_num_threads()
-    pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
+    count = min(cores, MOST_WORKERS[device])
+    pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(cores)
-
-
-def _write_shard(
-    shard: Shard, output: Path, workers: Executor
-) -> Iterator[tuple[Move, Loss | None]]:
-    (output / shard.file).write_bytes(shard.header)
-    losses = workers.map(partial(_write_weight, output / shard.file), shard.moves)
-    return zip(shard.moves, losses, strict=True)
-
-
-def _write_weight(path: Path, move: Move) -> Loss | None:
-    with path.open("r+b") as file:
-        if move.source.format != move.target.format:
-            return _encode(move, file)
-        for source, target in zip(move.source.parts, move.target.parts, strict=True):
-            _copy(source, target, file)
-        return None
-
-
-def _copy(source: Stored, target: Stored, file: BinaryIO) -> None:
-    flat = source._replace(dtype="U8", shape=(source.size,))
-    file.seek(target.start)
-    for first in range(0, source.size, COPY_BYTES):
-        file.write(read_tensor(flat.rows(first, COPY_BYTES)).numpy().data)
-
-
-def _encode(move: Move, file: BinaryIO) -> Loss:
-    rows, columns = move.shape
-    step = max(1, PIECE // columns // FP8_BLOCK[0]) * FP8_BLOCK[0]
-    error = norm = 0.0
-    for first in range(0, rows, step):
-        values = read_matrix(move.source.rows(first, step)).dequantize(torch.float32)
-        matrix = FORMATS[move.target.format].quantize(values)
-        for field, target in zip(fields(matrix), move.target.rows(first, step).parts, strict=True):
-            file.seek(target.start)
-            file.write(getattr(matrix, field.name).view(torch.uint8).numpy().data)
-        error += float((matrix.dequantize(torch.float32) - values).norm()) ** 2
-        norm += float(values.norm()) ** 2
-    if not math.isfinite(norm):
-        raise InputError(f"{move.name} holds NaN or infinite values")
-    return Loss(error, norm)

@@ -6,10 +6,13 @@ from typing import Any
 
 from bringup.errors import InputError
 from bringup.runtime.architecture import QUANTIZABLE, Architecture, Weight
-from bringup.runtime.checkpoint.layouts import FP8_BLOCK, LAYOUTS, StoredWeight, locate
+from bringup.runtime.checkpoint.layouts import LAYOUTS, StoredWeight, locate
+from bringup.runtime.checkpoint.schemes import MODELOPT_FILE, declared_formats
 from bringup.runtime.checkpoint.shards import Stored, read_header, shard_files
 from bringup.runtime.documents import read_json
 from bringup.runtime.models import describe
+
+KV_SCALES = (".q_scale", ".k_scale", ".v_scale")  # for a quantised cache, which ours is not
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -18,34 +21,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     return read_json(folder / "config.json")
 
 
-def check_scheme(config: Mapping[str, Any]) -> None:
-    """Refuses a quantisation that we cannot read. It needs no weights, so it can precede them."""
-    scheme = config.get("quantization_config")
-    if not scheme:
-        return
-    if not isinstance(scheme, dict):
-        raise InputError("config.json: quantization_config must be an object")
-    method = scheme.get("quant_method")
-    if method != "fp8":
-        name = method or scheme.get("quant_algo") or "an unnamed scheme"
-    elif scheme.get("weight_block_size") != list(FP8_BLOCK):
-        name = f"fp8 with weight_block_size {scheme.get('weight_block_size')}"
-    elif scheme.get("activation_scheme", "dynamic") != "dynamic":
-        name = f"fp8 with {scheme['activation_scheme']} activation scales"
-    else:
-        return
-    raise InputError(
-        f"cannot read a checkpoint quantised with {name}; "
-        "use its unquantised release, or one in block FP8 (128 x 128, dynamic activations)"
-    )
-
-
 def read_tensors(folder: Path, architecture: Architecture) -> dict[str, Stored]:
-    """The folder's tensors by the architecture's names for them, less any layers that it cuts."""
+    """The folder's tensors by the architecture's names for them, less cut layers and KV scales."""
     config = read_config(folder)
-    check_scheme(config)
-    if (folder / "hf_quant_config.json").exists():  # older exports say so nowhere else
-        check_scheme({"quantization_config": {"quant_method": "modelopt"}})
+    declared_formats(config)
+    if (folder / MODELOPT_FILE).exists():  # older exports say so nowhere else
+        declared_formats({"quantization_config": read_json(folder / MODELOPT_FILE)})
     layers = range(architecture.layers, describe(config).layers)
     cut = tuple(f"{architecture.layer_name(layer)}." for layer in layers)
     tensors: dict[str, Stored] = {}
@@ -54,7 +35,7 @@ def read_tensors(folder: Path, architecture: Architecture) -> dict[str, Stored]:
             name = architecture.own_name(tensor.name)
             if name in tensors:
                 raise InputError(f"{name} is stored twice: in {tensors[name].file} and {file}")
-            if not name.startswith(cut):
+            if not name.startswith(cut) and not name.endswith(KV_SCALES):
                 tensors[name] = tensor
     return tensors
 
@@ -63,14 +44,15 @@ def locate_all(
     tensors: Mapping[str, Stored], weights: Iterable[Weight]
 ) -> Iterator[tuple[Weight, StoredWeight]]:
     """Also refuses the mixes of formats that the runtime cannot hold."""
-    expert_dtypes: dict[str, tuple[str, ...]] = {}
+    expert_formats: dict[str, object] = {}
     for weight in weights:
         stored = locate(tensors, weight)
-        if stored.format != "bf16" and weight.kind not in QUANTIZABLE:
+        if stored.format != "bf16" and weight.kind not in (*QUANTIZABLE, "head"):
             raise InputError(f"{weight.name} is {stored.format}; a {weight.kind} cannot be")
         if weight.fused:
             layer = weight.fused.name.rpartition(".")[0]
-            if expert_dtypes.setdefault(layer, stored.dtypes) != stored.dtypes:
+            format = stored.format, stored.dtypes[:2]  # those of the codes and their scales
+            if expert_formats.setdefault(layer, format) != format:
                 raise InputError(f"{weight.name} is not in the format of its layer's other experts")
         yield weight, stored
 
@@ -96,4 +78,9 @@ def audit(folder: Path, architecture: Architecture) -> dict[str, str]:
     if unknown:
         more = f" and {len(unknown) - 1:,} more" if len(unknown) > 1 else ""
         raise InputError(f"{folder} has a tensor that the model does not use: {unknown[0]}{more}")
-    return {kind: min(formats, key=list(LAYOUTS).index) for kind, formats in found.items()}
+    return {kind: min(formats, key=_widest_first) for kind, formats in found.items()}
+
+
+def _widest_first(format: str) -> tuple[int, int]:
+    order = list(LAYOUTS).index
+    return order(LAYOUTS[format].held_as), order(format)

@@ -9,29 +9,69 @@ from bringup.runtime.checkpoint.shards import Stored
 
 FLOATS = ("BF16", "F16", "F32")
 FP8_BLOCK = (128, 128)
+ROW = (1, 2**62)  # a block as wide as any matrix
+RECIPROCAL = "_global_scale"  # compressed-tensors stores the scales of this name as divisors
 
 
 class Part(NamedTuple):
-    suffix: str  # after the weight's name
-    dtypes: tuple[str, ...]  # those that we read; we write the first
-    block: tuple[int, int] = (1, 1)  # the rows and columns of weights that one element covers
+    """Of the names and types that we read, we write the first."""
+
+    names: tuple[str, ...]  # of the weight's name, and its module's
+    dtypes: tuple[str, ...]
+    block: tuple[int, int] | None = (1, 1)  # the weights that an element covers; None is all
+
+    def name(self, weight: str, choice: int = 0) -> str:
+        return self.names[choice].format(weight=weight, module=module_of(weight))
 
     def shape(self, weight: tuple[int, ...]) -> tuple[int, ...]:
+        if self.block is None:
+            return ()
         if self.block == (1, 1):
             return weight
         *stack, rows, columns = weight
         return (*stack, -(-rows // self.block[0]), -(-columns // self.block[1]))
 
 
-# Widest first. A format's parts are in the order of its class's fields in `kernels.formats`.
+class Layout(NamedTuple):
+    held_as: str  # the class in `kernels.formats` that it is read into
+    parts: tuple[Part, ...]
+    columns: int = 1  # a row's length must be a multiple of this
+
+    @property
+    def calibrated(self) -> bool:
+        """It ends in one scale for the weight and one for its input. Files may lack the last."""
+        return self.parts[-1] is INPUT_SCALE
+
+
+SCALE = ("{weight}_scale",)
+FP8_CODES = Part(("{weight}",), ("F8_E4M3",))
+INPUT_SCALE = Part(("{module}.input_scale", "{module}.input_global_scale"), FLOATS[::-1], None)
 LAYOUTS = {
-    "bf16": (Part("", FLOATS),),
-    "fp8": (Part("", ("F8_E4M3",)), Part("_scale_inv", FLOATS, FP8_BLOCK)),
+    "bf16": Layout("bf16", (Part(("{weight}",), FLOATS),)),
+    "fp8": Layout("fp8", (FP8_CODES, Part(("{weight}_scale_inv", *SCALE), FLOATS, FP8_BLOCK))),
+    "fp8_tensor": Layout("fp8", (FP8_CODES, Part(SCALE, FLOATS[::-1], None), INPUT_SCALE)),
+    "fp8_row": Layout("bf16", (FP8_CODES, Part(SCALE, FLOATS, ROW))),
+    "nvfp4": Layout(
+        "nvfp4",
+        (
+            Part(("{weight}", "{weight}_packed"), ("U8",), (1, 2)),
+            Part(SCALE, ("F8_E4M3",), (1, 16)),
+            Part(("{weight}_scale_2", "{weight}_global_scale"), FLOATS[::-1], None),
+            INPUT_SCALE,
+        ),
+        columns=16,
+    ),
+    "mxfp4": Layout(
+        "mxfp4",
+        (Part(("{weight}_packed",), ("U8",), (1, 2)), Part(SCALE, ("U8",), (1, 32))),
+        columns=32,
+    ),
 }
+WRITABLE = ("bf16", "fp8", "fp8_tensor", "nvfp4", "mxfp4")
 
 
 class StoredWeight(NamedTuple):
-    format: str
+    format: str  # a key of LAYOUTS
     parts: tuple[Stored, ...]
 
     @property
@@ -43,11 +83,15 @@ class StoredWeight(NamedTuple):
         return sum(part.size for part in self.parts)
 
     def at(self, index: int) -> "StoredWeight":
-        return StoredWeight(self.format, tuple(part.at(index) for part in self.parts))
+        pieces = (part.at(index) if part.shape else part for part in self.parts)
+        return StoredWeight(self.format, tuple(pieces))
 
     def rows(self, first: int, count: int) -> "StoredWeight":
         pieces = []
-        for part, tensor in zip(LAYOUTS[self.format], self.parts, strict=True):
+        for part, tensor in zip(LAYOUTS[self.format].parts, self.parts, strict=False):
+            if part.block is None:
+                pieces.append(tensor)
+                continue
             block = part.block[0]
             if first % block:
                 raise InputError(
@@ -57,51 +101,86 @@ class StoredWeight(NamedTuple):
         return StoredWeight(self.format, tuple(pieces))
 
 
+def module_of(tensor: str) -> str:
+    return tensor.rpartition(".")[0]
+
+
 def check_recipe(formats: Mapping[str, str]) -> None:
     for kind, format in formats.items():
         if kind not in QUANTIZABLE:
             raise InputError(f"quant.formats takes {' and '.join(QUANTIZABLE)}, not {kind!r}")
-        if format not in LAYOUTS:
-            raise InputError(f"quant.formats.{kind} is {format!r}; supported: {', '.join(LAYOUTS)}")
+        if format not in WRITABLE:
+            raise InputError(
+                f"quant.formats.{kind} is {format!r}; supported: {', '.join(WRITABLE)}"
+            )
 
 
 def as_written(
     name: str, shape: tuple[int, ...], format: str, dtypes: tuple[str, ...] | None = None
 ) -> StoredWeight:
     """The tensors that we would write, not yet in any file."""
-    layout = LAYOUTS[format]
+    _check_columns(name, shape, format)
+    layout = LAYOUTS[format].parts
     typed = zip(layout, dtypes or [part.dtypes[0] for part in layout], strict=True)
-    parts = (Stored(name + part.suffix, dtype, part.shape(shape)) for part, dtype in typed)
+    parts = (Stored(part.name(name), dtype, part.shape(shape)) for part, dtype in typed)
     return StoredWeight(format, tuple(parts))
 
 
 def locate(tensors: Mapping[str, Stored], weight: Weight) -> StoredWeight:
     """Finds a weight in either expert layout. Its tensors alone decide its format."""
     fused = weight.fused
-    if fused and weight.name not in tensors and fused.name in tensors:
+    if fused and _holds(tensors, fused.name) and not _holds(tensors, weight.name):
         stack = _match(tensors, fused.name, fused.shape)
         return stack.at(fused.expert).rows(fused.first_row, weight.shape[0])
     return _match(tensors, weight.name, weight.shape)
 
 
+def _holds(tensors: Mapping[str, Stored], name: str) -> bool:
+    return name in tensors or f"{name}_packed" in tensors
+
+
 def _match(tensors: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> StoredWeight:
-    if name not in tensors:
+    codes = tensors.get(name) or tensors.get(f"{name}_packed")
+    if codes is None:
         raise InputError(f"the checkpoint has no tensor {name}")
-    dtype = tensors[name].dtype
-    format = next((key for key, parts in LAYOUTS.items() if dtype in parts[0].dtypes), None)
-    if format is None:
-        raise InputError(f"{name} is {dtype}; supported formats: {', '.join(LAYOUTS)}")
-    found = []
-    for part in LAYOUTS[format]:
-        tensor = tensors.get(name + part.suffix)
+    faults = []
+    for format, layout in LAYOUTS.items():
+        if codes.dtype in layout.parts[0].dtypes:
+            found, fault = _parts(tensors, name, shape, layout)
+            if not fault:
+                _check_columns(name, shape, format)
+                return StoredWeight(format, tuple(found))
+            faults.append((len(found), fault))
+    if not faults:
+        raise InputError(f"{codes.name} is {codes.dtype}; supported formats: {', '.join(LAYOUTS)}")
+    raise InputError(max(faults, key=lambda fault: fault[0])[1])  # that of the closest layout
+
+
+def _parts(
+    tensors: Mapping[str, Stored], name: str, shape: tuple[int, ...], layout: Layout
+) -> tuple[list[Stored], str | None]:
+    """The layout's tensors up to the first that does not fit, and what is wrong with that one."""
+    found: list[Stored] = []
+    for part in layout.parts:
+        names = [part.name(name, choice) for choice in range(len(part.names))]
+        tensor = next(filter(None, map(tensors.get, names)), None)
         if tensor is None:
-            raise InputError(f"{name} is {dtype}, but its scale {name + part.suffix} is missing")
+            if part is INPUT_SCALE:
+                break
+            return found, f"{name} is quantised, but {' or '.join(names)} is missing"
         if tensor.dtype not in part.dtypes:
-            raise InputError(f"{tensor.name} is {tensor.dtype}, not {' or '.join(part.dtypes)}")
+            return found, f"{tensor.name} is {tensor.dtype}, not {' or '.join(part.dtypes)}"
+        if part.block is None and tensor.shape == (1,):
+            tensor = tensor._replace(shape=())
         if tensor.shape != part.shape(shape):
-            raise InputError(
+            return found, (
                 f"{tensor.name} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(part.shape(shape))}"
             )
         found.append(tensor)
-    return StoredWeight(format, tuple(found))
+    return found, None
+
+
+def _check_columns(name: str, shape: tuple[int, ...], format: str) -> None:
+    if shape[-1] % (block := LAYOUTS[format].columns):
+        raise InputError(f"{name} has {shape[-1]} columns; {format} needs a multiple of {block}")

@@ -1,17 +1,22 @@
 """Where every byte of a converted checkpoint comes from and goes to. Imports no torch."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bringup.errors import InputError
-from bringup.runtime.architecture import QUANTIZABLE, Architecture, Weight
+from bringup.runtime.architecture import QUANTIZABLE, Architecture, AttentionSpec, Weight
 from bringup.runtime.checkpoint.files import audit, locate_all, read_config, read_tensors
-from bringup.runtime.checkpoint.layouts import FP8_BLOCK, StoredWeight, as_written, locate
+from bringup.runtime.checkpoint.layouts import LAYOUTS, StoredWeight, as_written, locate
+from bringup.runtime.checkpoint.schemes import MODELOPT_FILE, describe_outputs, method_for
 from bringup.runtime.checkpoint.shards import Stored, lay_out
 
 SHARD_BYTES = 4 * 2**30
+# Engines run these as one matrix with their siblings, and keep one tensor scale for it.
+FUSED_BY_ENGINES = re.compile(r"\.((gate|up|q|k|v)_proj|in_proj_(qkv|z))\.weight$")
 
 
 class Move(NamedTuple):
@@ -19,6 +24,11 @@ class Move(NamedTuple):
     shape: tuple[int, ...]
     source: StoredWeight
     target: StoredWeight  # its file is relative to the output folder
+    input: str = ""  # weights with the same one share an input scale
+
+    @property
+    def layer(self) -> str:
+        return re.sub(r"(?<=\d)\..*|\.weight$", "", self.name)
 
 
 @dataclass(frozen=True)
@@ -28,12 +38,21 @@ class Shard:
     file: Path
     header: bytes
     tensors: list[Stored]
-    moves: list[Move]
+    groups: list[list[Move]]  # the weights of a group share a tensor scale
+
+    @property
+    def moves(self) -> list[Move]:
+        return [move for group in self.groups for move in group]
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(tensor.size for tensor in self.tensors)
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: dict[str, Any]
+    source: Path
+    documents: dict[str, dict[str, Any]]  # the JSON files that describe the output, by name
     shards: list[Shard]
 
     @property
@@ -55,44 +74,66 @@ def plan_conversion(
     formats: Mapping[str, str],
     shard_bytes: int = SHARD_BYTES,
 ) -> Plan:
-    """`formats` is by weight kind. Whatever it does not name stays as stored."""
-    audit(source, architecture)
+    """`formats` is by weight kind. A kind that it does not name keeps its format."""
+    stored_formats = audit(source, architecture)
+    formats = {kind: formats.get(kind, stored_formats[kind]) for kind in QUANTIZABLE}
+    method = method_for(formats.values())
     tensors = read_tensors(source, architecture)
-    weights = list(locate_all(tensors, _quantizable(architecture, tensors)))
+    drafts = _draft_layers(architecture, tensors)
+    weights = list(locate_all(tensors, _matrices(architecture, drafts)))
     carried = _carried(tensors, (stored for _, stored in weights))
 
-    targets = [formats.get(weight.kind, stored.format) for weight, stored in weights]
-    quantized = set(targets) != {"bf16"}
     outputs = {move.name: move.target for move in carried}
-    for (weight, stored), format in zip(weights, targets, strict=True):
-        name, shape = _destination(architecture, weight, format, quantized)
+    for weight, stored in weights:
+        format = formats.get(weight.kind, "bf16")
+        # Qwen quantises MTP layers. NVIDIA does not, and SGLang counts on that.
+        if method != "fp8" and weight.name.startswith(architecture.unused):
+            format = "bf16"
+        name, shape = _destination(architecture, weight, format, method)
         name = _with_prefix_of(stored.parts[0].name, name)
         if name not in outputs:
-            dtypes = stored.dtypes if format == stored.format else None
-            outputs[name] = as_written(name, shape, format, dtypes)
+            copied = format == stored.format and not LAYOUTS[format].calibrated
+            outputs[name] = as_written(name, shape, format, stored.dtypes if copied else None)
 
-    shards = _split([outputs[name] for name in sorted(outputs)], shard_bytes)
+    shards = _split(outputs, shard_bytes)
     placed = {architecture.own_name(t.name): t for shard in shards.values() for t in shard.tensors}
-    moves = [Move(w.name, w.shape, stored, locate(placed, w)) for w, stored in weights]
+    groups: dict[str, list[Move]] = {}
+    for weight, stored in weights:
+        # Some engines use the largest input scale of a layer's experts, so we store just that.
+        input = weight.fused.name if weight.fused else weight.name
+        move = Move(weight.name, weight.shape, stored, locate(placed, weight), input)
+        groups.setdefault(_group(weight.name), []).append(move)
     for move in carried:
         target = StoredWeight("bf16", (placed[architecture.own_name(move.name)],))
-        moves.append(move._replace(target=target))
-    for move in moves:
-        shards[move.target.parts[0].file].moves.append(move)
+        groups[move.name] = [move._replace(target=target)]
+    for group in groups.values():
+        shards[group[0].target.parts[0].file].groups.append(group)
 
     config = _config(source, architecture.layers)
-    if quantized:
-        config["quantization_config"] = _fp8_scheme(outputs.values())
-    return Plan(config, list(shards.values()))
+    scheme, modelopt = describe_outputs(outputs.values(), drafts)
+    documents = {"config.json": config | ({"quantization_config": scheme} if scheme else {})}
+    if modelopt:
+        documents[MODELOPT_FILE] = modelopt
+    return Plan(source, documents, list(shards.values()))
 
 
-def _quantizable(architecture: Architecture, tensors: Mapping[str, Stored]) -> Iterator[Weight]:
+def _draft_layers(
+    architecture: Architecture, tensors: Mapping[str, Stored]
+) -> dict[str, AttentionSpec]:
+    """Fine-tunes often drop the MTP tensors and keep their setting."""
+    return {
+        at: mixer
+        for at, mixer in architecture.draft_layers
+        if any(name.startswith(f"{at}.") for name in tensors)
+    }
+
+
+def _matrices(architecture: Architecture, drafts: Mapping[str, AttentionSpec]) -> Iterator[Weight]:
+    """The weights that the source or the output may hold quantised."""
     weights = list(architecture.weights())
-    for at, mixer in architecture.draft_layers:
-        # Fine-tunes often drop the MTP tensors and keep their setting.
-        if any(name.startswith(f"{at}.") for name in tensors):
-            weights += architecture.layer_weights(at, mixer)
-    return (weight for weight in weights if weight.kind in QUANTIZABLE)
+    for at, mixer in drafts.items():
+        weights += architecture.layer_weights(at, mixer)
+    return (weight for weight in weights if weight.kind in (*QUANTIZABLE, "head"))
 
 
 def _carried(tensors: Mapping[str, Stored], converted: Iterable[StoredWeight]) -> list[Move]:
@@ -101,7 +142,7 @@ def _carried(tensors: Mapping[str, Stored], converted: Iterable[StoredWeight]) -
     moves = []
     for tensor in tensors.values():
         if tensor.name not in taken:
-            if tensor.dtype.startswith("F8"):
+            if tensor.dtype.startswith(("F8", "U8")):
                 raise InputError(f"cannot convert {tensor.name}: it is {tensor.dtype}")
             stored = StoredWeight("bf16", (tensor,))
             moves.append(Move(tensor.name, tensor.shape, stored, stored))
@@ -109,11 +150,11 @@ def _carried(tensors: Mapping[str, Stored], converted: Iterable[StoredWeight]) -
 
 
 def _destination(
-    architecture: Architecture, weight: Weight, format: str, quantized: bool
+    architecture: Architecture, weight: Weight, format: str, method: str | None
 ) -> tuple[str, tuple[int, ...]]:
     """The name and shape of the tensor that a weight is written to, or into."""
     fused, names = weight.fused, architecture.moe.names
-    if fused and quantized and names.fused_quantized:
+    if fused and method == "fp8" and names.fused_quantized:
         gate_up, down = names.fused_quantized
         name = fused.name.replace(names.fused_gate_up, gate_up).replace(names.fused_down, down)
         return name, fused.shape
@@ -123,23 +164,31 @@ def _destination(
     return weight.name, weight.shape
 
 
+def _group(name: str) -> str:
+    return FUSED_BY_ENGINES.sub("", name)
+
+
 def _with_prefix_of(stored: str, name: str) -> str:
+    if ".layers." not in name:
+        return name
     return stored[: stored.index(".layers.")] + name[name.index(".layers.") :]
 
 
-def _split(outputs: list[StoredWeight], shard_bytes: int) -> dict[Path, Shard]:
-    """A weight stays with its scales. One that is larger than a shard gets a shard to itself."""
+def _split(outputs: Mapping[str, StoredWeight], shard_bytes: int) -> dict[Path, Shard]:
+    """A group of weights stays whole. One that is larger than a shard gets a shard to itself."""
     groups: list[list[Stored]] = []
     room = 0
-    for output in outputs:
-        if not groups or output.size > room:
+    for _, names in groupby(sorted(outputs, key=_group), _group):
+        parts = [part for name in names for part in outputs[name].parts]
+        size = sum(part.size for part in parts)
+        if not groups or size > room:
             groups.append([])
             room = shard_bytes
-        groups[-1] += output.parts
-        room -= output.size
+        groups[-1] += parts
+        room -= size
     files = [Path(f"model-{n + 1:05}-of-{len(groups):05}.safetensors") for n in range(len(groups))]
     return {
-        file: Shard(file, *lay_out(file, group), moves=[])
+        file: Shard(file, *lay_out(file, group), groups=[])
         for file, group in zip(files, groups, strict=True)
     }
 
@@ -149,19 +198,8 @@ def _config(source: Path, layers: int) -> dict[str, Any]:
     config = read_config(source)
     config.pop("quantization_config", None)
     text = config.get("text_config", config)
+    text.pop("quantization_config", None)
     text["num_hidden_layers"] = layers
     if text.get("layer_types"):
         text["layer_types"] = text["layer_types"][:layers]
     return config
-
-
-def _fp8_scheme(outputs: Iterable[StoredWeight]) -> dict[str, Any]:
-    # Full names, since engines match short ones by different rules. A tied head has no tensor.
-    plain = (output.parts[0] for output in outputs if output.format == "bf16")
-    modules = {tensor.name.rpartition(".")[0] for tensor in plain if len(tensor.shape) > 1}
-    return {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": list(FP8_BLOCK),
-        "modules_to_not_convert": sorted(modules | {"lm_head"}),
-    }

@@ -6,10 +6,16 @@ import torch
 from torch import Tensor
 
 from bringup.errors import InputError
-from bringup.kernels.formats import FORMATS, Matrix
+from bringup.kernels.formats import FORMATS, Bf16, Fp8, Matrix, fp8
 from bringup.runtime.architecture import Weight
 from bringup.runtime.checkpoint.files import read_config, read_tensors
-from bringup.runtime.checkpoint.layouts import StoredWeight, locate
+from bringup.runtime.checkpoint.layouts import (
+    INPUT_SCALE,
+    LAYOUTS,
+    RECIPROCAL,
+    StoredWeight,
+    locate,
+)
 from bringup.runtime.checkpoint.shards import Stored
 from bringup.runtime.models import describe
 
@@ -39,7 +45,23 @@ class Checkpoint:
 
 
 def read_matrix(stored: StoredWeight, device: torch.device | str = "cpu") -> Matrix:
-    return FORMATS[stored.format](*(read_tensor(part).to(device) for part in stored.parts))
+    parts = [read_tensor(part) if part.shape else read_scale(part) for part in stored.parts]
+    last = LAYOUTS[stored.format].parts[len(parts) - 1]
+    if last is INPUT_SCALE and not 0 < parts[-1] < torch.inf:  # left so for unrouted experts
+        del parts[-1]
+    parts = [part.to(device) for part in parts]
+    match stored.format:
+        case "fp8_tensor":
+            return Fp8.with_one_scale(*parts)
+        case "fp8_row":  # no kernel of ours takes a scale for each row
+            return Bf16(fp8.widen(parts[0]) * parts[1])
+    return FORMATS[stored.format](*parts)
+
+
+def read_scale(stored: Stored) -> Tensor:
+    """A whole tensor's scale, as an fp32 multiplier."""
+    scale = read_tensor(stored).float()
+    return scale.reciprocal() if stored.name.endswith(RECIPROCAL) else scale
 
 
 def read_tensor(stored: Stored) -> Tensor:

@@ -8,7 +8,17 @@ from bringup.pipeline.stage import Context
 from bringup.pipeline.stages.convert import Convert
 from bringup.runtime.checkpoint.files import audit, read_config
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
-from tests.checkpoints import BF16, FP8, architecture_of, converted, rewrite, tensors_of
+from tests.checkpoints import (
+    BF16,
+    FP8,
+    MIXED,
+    MXFP4,
+    NVFP4,
+    architecture_of,
+    converted,
+    rewrite,
+    tensors_of,
+)
 from tests.tiny import save_tiny
 
 
@@ -35,6 +45,8 @@ def test_it_reports_sizes_and_error_and_hands_over_its_folder(source, tmp_path):
     assert (metrics["source_gb"], metrics["output_gb"]) == (before / 1e9, after / 1e9)
     assert Convert().disk_bytes(setup) == after
     assert 0.025 < metrics["relative_error"] < metrics["worst_relative_error"] < 0.028
+    layers = [metrics[f"relative_error/model.layers.{layer}"] for layer in range(2)]
+    assert min(layers) < metrics["relative_error"] < max(layers)
     assert progress[-1] == (before, before)
     assert Convert().configure(EngineConfig(setup.source), tmp_path).model.weights == tmp_path
 
@@ -60,3 +72,12 @@ def test_it_is_skipped_only_when_no_weight_would_change(source, tmp_path):
 def test_a_recipe_that_would_match_nothing_is_refused(formats, message):
     with pytest.raises(InputError, match=message):
         Quant("custom", formats)
+
+
+def test_only_formats_with_input_scales_need_a_recording(source):
+    needing = [f for f in (FP8, NVFP4, MIXED, MXFP4) if Convert().inputs(setup_of(source, f))]
+    assert needing == [NVFP4, MIXED]
+    with pytest.raises(InputError, match="cannot write fp8 with mxfp4"):
+        Convert().check(setup_of(source, MXFP4 | {"projection": "fp8"}))
+    with pytest.raises(InputError, match=r"quant\.rule is 'best'"):
+        Quant("nvfp4", NVFP4, "best")

@@ -9,16 +9,18 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 from bringup.errors import InputError
 from bringup.runtime.checkpoint import convert as writer
+from bringup.runtime.checkpoint import encode
 from bringup.runtime.checkpoint.files import audit, read_config
 from bringup.runtime.checkpoint.plan import plan_conversion
 from tests.checkpoints import (
     BF16,
     FP8,
     architecture_of,
+    contents,
     converted,
-    mtp_tensors,
     rewrite,
     tensors_of,
+    with_mtp,
 )
 
 
@@ -52,10 +54,6 @@ def assert_is_fp8_of(state, model):
         assert error == expected, name
 
 
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
 def test_transformers_dequantises_our_qwen(qwen):
     scheme = transformers.FineGrainedFP8Config(dequantize=True)
     assert_is_fp8_of(load(qwen, qwen.fp8, quantization_config=scheme), qwen.model)
@@ -77,8 +75,8 @@ def test_bf16_from_fp8_has_the_original_layout(saved, tmp_path):
 
 
 def test_bytes_depend_on_neither_source_layout_nor_piece_size(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "PIECE", 1)
-    monkeypatch.setattr(writer, "COPY_BYTES", 1000)
+    monkeypatch.setitem(encode.PIECE, "cpu", 1)
+    monkeypatch.setattr(encode, "COPY_BYTES", 1000)
     before = contents(saved.split)
     converted(saved.split, tmp_path, FP8, shard_bytes=400_000)
     assert contents(tmp_path) == contents(saved.fp8)
@@ -87,10 +85,10 @@ def test_bytes_depend_on_neither_source_layout_nor_piece_size(saved, tmp_path, m
 
 def test_no_read_grows_with_the_tensor(qwen, tmp_path, monkeypatch):
     rows = []
-    read = writer.read_matrix
-    monkeypatch.setattr(writer, "PIECE", 128 * 128)
+    read = encode.read_matrix
+    monkeypatch.setitem(encode.PIECE, "cpu", 128 * 128)
     monkeypatch.setattr(
-        writer, "read_matrix", lambda w: rows.append(w.parts[0].shape[0]) or read(w)
+        encode, "read_matrix", lambda w, on: rows.append(w.parts[0].shape[0]) or read(w, on)
     )
     converted(qwen.fused, tmp_path, FP8)
     assert max(rows) == 128  # q_proj has 512
@@ -107,11 +105,7 @@ def test_the_index_and_side_files(saved):
 
 
 def test_mtp_is_quantised_like_the_other_layers_and_comes_back(qwen, tmp_path):
-    def add_mtp(tensors):
-        shapes = mtp_tensors({name: tensor.shape for name, tensor in tensors.items()}, 1)
-        tensors.update({name: torch.randn(shape).bfloat16() for name, shape in shapes.items()})
-
-    source = rewrite(qwen.fused, tmp_path / "source", add_mtp)
+    source = rewrite(qwen.fused, tmp_path / "source", with_mtp)
     (source / "chat_template.jinja").write_text("{{ messages }}")
     (source / "pytorch_model.bin").write_text("stale weights")
     output = converted(source, tmp_path / "fp8", FP8)
@@ -145,7 +139,7 @@ def test_a_text_only_checkpoint_keeps_its_prefix(qwen, tmp_path):
 def test_first_layers_make_a_whole_checkpoint(qwen, tmp_path):
     architecture = architecture_of(qwen.fused).first_layers(2)
     plan = plan_conversion(qwen.fused, architecture, BF16)
-    writer.convert(plan, qwen.fused, tmp_path, lambda done, total: None)
+    writer.convert(plan, tmp_path, lambda done, total: None)
     assert architecture_of(tmp_path) == architecture
     assert not any(".layers.2." in name for name in load(qwen, tmp_path))
 

@@ -15,6 +15,7 @@ LAYER = "model.language_model.layers.1"
 Q = f"{LAYER}.self_attn.q_proj.weight"
 EXPERT = f"{LAYER}.mlp.experts.7.up_proj.weight"
 ROUTER = f"{LAYER}.mlp.gate.weight"
+COMPRESSED = {"quant_method": "compressed-tensors", "config_groups": {}}
 
 
 def check(folder):
@@ -59,13 +60,13 @@ def quantise_router(tensors):
     ("change", "message"),
     [
         (lambda t: t.update(renamed=t.pop(EXPERT)), f"no tensor {EXPERT}"),
-        (lambda t: t.pop(f"{Q}_scale_inv"), f"scale {Q}_scale_inv is missing"),
+        (lambda t: t.pop(f"{Q}_scale_inv"), f"{Q}_scale_inv or {Q}_scale is missing"),
         (lambda t: t.update({Q: t[Q].bfloat16()}), f"does not use: {Q}_scale_inv"),
         (lambda t: t.update({f"{LAYER}.bias": torch.ones(1)}), f"does not use: {LAYER}.bias"),
         (lambda t: t.update({Q: t[Q][:500]}), f"{Q} has shape [500, 128]"),
         (lambda t: t.update({f"{Q}_scale_inv": torch.ones(512, 1)}), "implies [4, 1]"),
         (lambda t: t.update({f"{Q}_scale_inv": torch.ones(4, 1).byte()}), "_scale_inv is U8"),
-        (lambda t: t.update({Q: t[Q].view(torch.uint8)}), f"{Q} is U8"),
+        (lambda t: t.update({Q: t[Q].view(torch.int8)}), f"{Q} is I8"),
         (lambda t: unquantise(t, EXPERT), f"{EXPERT} is not in the format"),
         (lambda t: t.update({"model.norm.weight": torch.ones(128)}), "stored twice"),
         (quantise_router, f"{ROUTER} is fp8"),
@@ -79,7 +80,22 @@ def test_a_faulty_tensor_is_named(qwen, tmp_path, change, message):
 @pytest.mark.parametrize(
     ("scheme", "message"),
     [
-        *(({"quant_method": m}, m) for m in ("awq", "gptq", "modelopt", "compressed-tensors")),
+        *(({"quant_method": m}, m) for m in ("awq", "gptq", "bitsandbytes", "mxfp4")),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}},
+            },
+            "W4A8_AWQ",
+        ),
+        (
+            COMPRESSED | {"config_groups": {"a": {"weights": {"num_bits": 4}}}},
+            "compressed-tensors int4",
+        ),
+        (COMPRESSED | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (COMPRESSED | {"config_groups": []}, "malformed"),
+        ("fp8", "malformed"),
         ({"quant_method": "fp8"}, "weight_block_size None"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "1, 32"),
     ],
@@ -87,6 +103,13 @@ def test_a_faulty_tensor_is_named(qwen, tmp_path, change, message):
 def test_an_unreadable_scheme_is_named(granite, tmp_path, scheme, message):
     with pytest.raises(InputError, match=message):
         check(rewrite(granite.fused, tmp_path, quantization_config=scheme))
+
+
+def test_a_scheme_that_only_modelopts_own_file_names(granite, tmp_path):
+    folder = rewrite(granite.fused, tmp_path)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A16_AWQ"}}')
+    with pytest.raises(InputError, match="W4A16_AWQ"):
+        check(folder)
 
 
 @pytest.mark.parametrize(
