@@ -40,6 +40,7 @@ class EngineSettings:
     name: str = "native"
     device: str = "auto"
     dtype: str = EngineConfig.dtype
+    activations: str = EngineConfig.activations
     max_sequences: int = EngineConfig.max_sequences
     max_step_tokens: int = EngineConfig.max_step_tokens
     max_length: int = EngineConfig.max_length
@@ -80,6 +81,7 @@ class Config:
         require_choice("engine.name", self.engine.name, "native")
         require_choice("engine.device", self.engine.device, "auto", "cpu", "cuda")
         require_choice("engine.dtype", self.engine.dtype, "bfloat16", "float32")
+        require_choice("engine.activations", self.engine.activations, "native", "stored")
         require_choice("cluster.name", self.cluster.name, "local")
         require_positive("", self, "ranks")
         require_positive("cluster.", self.cluster, "timeout_minutes")

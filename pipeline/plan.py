@@ -12,6 +12,7 @@ from bringup.pipeline.setup import Setup
 from bringup.pipeline.source import find_source
 from bringup.pipeline.stage import Stage
 from bringup.pipeline.store import Manifest, Result, Store, digest
+from bringup.runtime.checkpoint.layouts import LAYOUTS
 from bringup.runtime.config import EngineConfig, RandomWeights
 
 Status = Literal["planned", "cached", "skipped", "done", "failed"]
@@ -73,6 +74,11 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
     )
     if setup.ranks > (experts := setup.architecture.moe.experts):
         raise InputError(f"too many ranks: ranks={setup.ranks}, but a layer has {experts} experts")
+    calibrated = any(LAYOUTS[format].calibrated for format in setup.formats.values())
+    if config.engine.activations == "stored" and (setup.random_weights or not calibrated):
+        raise InputError(
+            "engine.activations=stored needs a checkpoint with input scales, as quant=nvfp4 makes"
+        )
     steps = _steps(config, setup)
     measured_on = environment(gpus[: setup.ranks]), _code_hash(store)
     for step in steps:
@@ -88,7 +94,7 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
             engine = replace(config.engine, device=setup.device)
             parts += [engine, setup.source_key, setup.formats, setup.ranks]
         step.key = digest(parts if stage.cacheable else run_name)
-        step.result = store.result(step.name, step.key)
+        step.result = store.result(step.name, step.key, stage.resumable)
         if manifest := step.result.read():
             step.status, step.manifest = "cached", manifest
     return Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes)

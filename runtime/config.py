@@ -30,6 +30,7 @@ class EngineConfig:
     ranks: int = 1
     device: str = "cpu"  # or "cuda": rank i takes GPU i
     dtype: str = "bfloat16"  # or "float32", on the torch references with no activation rounded
+    activations: str = "native"  # or "stored": rounded by the input scales, on the references
     placement: Placement | None = None  # None deals the experts out in order
     launch_table: Path | None = None  # None uses the kernels' default settings
     max_sequences: int = 256  # running at once, on each rank

@@ -40,8 +40,11 @@ class Model:
             progress(layer + 1, model.layers)
 
     @property
-    def rounds_to_fp8(self) -> bool:
-        return any(b.mixer_norm.fp8_output or b.moe_norm.fp8_output for b in self.blocks)
+    def rounds_to(self) -> str | None:
+        """The narrowest format that activations are rounded to, if any."""
+        inputs = (w for b in self.blocks for w in (b.mixer.project_in, b.moe.experts.gate_up[0]))
+        formats = {weight.input_format for weight in inputs}
+        return next((format for format in ("nvfp4", "fp8") if format in formats), None)
 
     def allocate(self, capacity: Capacity, device: torch.device) -> Caches:
         return [block.mixer.allocate(capacity, device) for block in self.blocks]

@@ -8,6 +8,7 @@ import torch
 
 from bringup.kernels.batch import PAGE
 from bringup.kernels.ops import REFERENCE, Ops
+from bringup.kernels.stored_scales import STORED_SCALES
 from bringup.kernels.table import Table
 from bringup.runtime.cache import Capacity
 from bringup.runtime.capacity import fit_capacity
@@ -43,7 +44,7 @@ class Rank:
         capacity = Capacity(*(-n for n in self._group.largest(-own.slots, -own.pages)))
 
         self._scheduler = Scheduler(capacity, config.max_step_tokens)
-        on_triton = self.model.ops is not REFERENCE
+        on_triton = self.model.ops.name == "triton"
         if on_triton:
             from bringup.runtime.graphs import GraphRunner
 
@@ -59,9 +60,11 @@ class Rank:
         self.info = RankInfo(
             device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
             kernels=self.model.ops.name,
-            activations="fp8" if self.model.rounds_to_fp8 else config.dtype,
+            activations=self.model.rounds_to or config.dtype,
             kv_dtype=config.dtype,
-            launch_table=str(config.launch_table if on_triton and config.launch_table else "defaults"),
+            launch_table=str(
+                config.launch_table if on_triton and config.launch_table else "defaults"
+            ),
             max_length=min(max_length, capacity.pages * PAGE),
             cache_tokens=capacity.pages * PAGE,
         )
@@ -127,6 +130,8 @@ def _builder(config: EngineConfig, index: int, device: torch.device, max_length:
 
 
 def _choose_ops(config: EngineConfig) -> Ops:
+    if config.activations == "stored":
+        return STORED_SCALES
     if config.device == "cpu" or config.dtype == "float32":
         return REFERENCE
     from bringup.kernels.gpu_ops import gpu_ops  # Triton is not installed everywhere

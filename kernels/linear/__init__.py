@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from bringup.errors import InputError
 from bringup.kernels.formats import Matrix
 
 SMALLEST_RANGE = 1e-10  # keeps the FP8 scale of all-zero activations above zero
@@ -25,10 +24,16 @@ class Packed(NamedTuple):
     values: Tensor  # [..., N, K]
     scales: Tensor | None  # [..., N / 128, K / 128] fp32, if `values` are FP8 codes
     fp8_input: bool  # whether activations are rounded to FP8 on the way in
+    stored_scale: tuple[str, Tensor] | None = None  # or to this format, with this tensor scale
+
+    @property
+    def input_format(self) -> str | None:
+        if self.stored_scale:
+            return self.stored_scale[0]
+        return "fp8" if self.fp8_input else None
 
 
 def common_format(parts: Sequence[Matrix]) -> str:
-    names = sorted({part.name for part in parts})
-    if len(names) > 1:
-        raise InputError(f"projections that run as one must share a format, not mix {names}")
-    return names[0]
+    """Matrices that run as one and differ in format are held in 16 bits."""
+    names = {part.name for part in parts}
+    return names.pop() if len(names) == 1 else "bf16"
