@@ -38,8 +38,6 @@ def _stored(weight: Weight, formats: Mapping[str, str]) -> int:
 
 
 def _held(weight: Weight, formats: Mapping[str, str]) -> int:
-    """On a GPU, where only the experts' kernels take 4-bit weights."""
     format = LAYOUTS[formats.get(weight.kind, "bf16")].held_as
-    if format.endswith("fp4") and weight.kind != "expert":
-        format = "bf16"
-    return as_written(weight.name, weight.shape, format).size
+    # The GEMM holds MXFP4 as it does NVFP4, with a scale for each 16 weights.
+    return as_written(weight.name, weight.shape, format.replace("mxfp4", "nvfp4")).size

@@ -19,6 +19,10 @@ class Fp8:
     scales: Tensor  # [ceil(N / 128), ceil(K / 128)]; they multiply
     input_scale: Tensor | None = None  # [] fp32, if activations were calibrated for one scale
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
     @classmethod
     def quantize(cls, weight: Tensor) -> "Fp8":
         blocks = _blocks(weight.float())
