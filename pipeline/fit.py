@@ -10,6 +10,7 @@ from bringup.pipeline.machine import host_memory
 from bringup.pipeline.plan import Plan, Step
 from bringup.pipeline.setup import Quant, Setup
 from bringup.pipeline.source import hub_cache
+from bringup.runtime.config import EngineConfig
 from bringup.runtime.memory import weight_bytes
 
 WEIGHT_SHARE = 0.9  # of a device's memory; the cache and activations need the rest
@@ -20,9 +21,10 @@ def gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**27 else f"{size / 2**20:.1f} MiB"
 
 
-def rank_bytes(setup: Setup, dtype: str) -> int:
+def rank_bytes(setup: Setup, engine: EngineConfig) -> int:
+    formats = {} if engine.activations == "stored" else setup.formats  # it holds them dequantised
     return weight_bytes(
-        setup.architecture, setup.formats, setup.slots_per_rank, setup.device, dtype
+        setup.architecture, formats, setup.slots_per_rank, setup.device, engine.dtype
     )
 
 
@@ -43,7 +45,7 @@ def _gpu_count(plan: Plan) -> str | None:
 
 
 def _memory(plan: Plan) -> str | None:
-    setup, dtype = plan.setup, plan.engine.dtype
+    setup = plan.setup
     sizes = [gpu.memory for gpu in plan.gpus[: setup.ranks] if gpu.memory]
     if plan.gpus and not sizes:
         return None
@@ -52,7 +54,7 @@ def _memory(plan: Plan) -> str | None:
     ranks_here = min(setup.ranks, len(plan.gpus) or 1)
 
     def need(setup: Setup) -> int:
-        weights = rank_bytes(setup, dtype)
+        weights = rank_bytes(setup, plan.engine)
         return weights if plan.gpus else setup.ranks * (weights + CPU_RANK_BYTES)
 
     def fits(setup: Setup) -> bool:

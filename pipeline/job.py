@@ -84,7 +84,11 @@ class Job:
                     start_engine=engine,
                 )
                 metrics = {name: float(value) for name, value in step.stage.run(context).items()}
-                result.publish(metrics, time.monotonic() - start)
+                precision = {}
+                if step.stage.needs == "engine":
+                    info = engine().info
+                    precision = {"activations": info.activations, "kv_cache": info.kv_dtype}
+                result.publish(metrics, time.monotonic() - start, **precision)
             finally:
                 result.discard()
         self._emit("end", stage=step.name, status="done")

@@ -100,7 +100,8 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         if manifest := step.result.read():
             step.status, step.manifest = "cached", manifest
     plan = Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes)
-    runs_model = any(s.stage.needs != "cpu" and s.stage.reads_weights for s in plan.pending)
+    others = (step.stage for step in plan.pending if step.name != "convert")
+    runs_model = any(stage.needs != "cpu" and stage.reads_weights for stage in others)
     if runs_model and isinstance(setup.source.weights, Path) and not source.missing_bytes:
         read_tokenizer(setup.source.weights)  # or a bad one would show only after converting
     return plan

@@ -56,7 +56,7 @@ class Display:
             f"{setup.name}{' with RANDOM weights' * setup.random_weights}: "
             f"layers={setup.architecture.layers} quant={setup.quant.name} eplb={setup.eplb.name} "
             f"ranks={setup.ranks} on {device}, "
-            f"{gib(rank_bytes(setup, plan.engine.dtype))} of weights per rank"
+            f"{gib(rank_bytes(setup, plan.engine))} of weights per rank"
         )
         if plan.needs_download:
             self.say(f"to download: about {gib(plan.download_bytes)}")
@@ -72,6 +72,9 @@ class Display:
             row = title, step.status, _seconds(step), note or results, folder
             table.add_row(*row, style=COLOURS[step.status])
         self.console.print(table)
+        precisions = (step.manifest.precision for step in plan.steps if step.manifest)
+        if used := next(filter(None, precisions), None):  # the stages share one engine
+            self.say("precision: {activations} activations, {kv_cache} KV cache".format(**used))
         self.say(f"results: {workdir}/artifacts/STAGE/KEY")
 
 

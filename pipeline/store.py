@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Manifest:
     metrics: dict[str, float]
     seconds: float
     files: dict[str, int]  # their sizes
+    precision: dict[str, str] = field(default_factory=dict)  # of the engine that made it, if any
     version: int = VERSION
 
 
@@ -73,11 +74,11 @@ class Result:
         self.scratch.mkdir(parents=True, exist_ok=True)
         return self.scratch
 
-    def publish(self, metrics: dict[str, float], seconds: float) -> None:
+    def publish(self, metrics: dict[str, float], seconds: float, **precision: str) -> None:
         (self.scratch / MANIFEST).unlink(missing_ok=True)  # if copied from another result
         files = sorted(file for file in self.scratch.rglob("*") if file.is_file())
         sizes = {str(file.relative_to(self.scratch)): file.stat().st_size for file in files}
-        manifest = asdict(Manifest(metrics, seconds, sizes))
+        manifest = asdict(Manifest(metrics, seconds, sizes, precision))
         (self.scratch / MANIFEST).write_text(json.dumps(manifest, indent=1))
         shutil.rmtree(self.dir, ignore_errors=True)  # a damaged predecessor
         self.scratch.rename(self.dir)

@@ -76,7 +76,7 @@ class Tracker:
         tags = {"status": step.status, "note": redact(step.note)}
         values = dict(step.metrics)
         if step.manifest:
-            tags["dir"] = str(step.dir)
+            tags |= {"dir": str(step.dir), **step.manifest.precision}
             values["seconds"] = step.manifest.seconds
             for name, size in step.manifest.files.items():
                 if size <= SMALL_FILE and not name.endswith(".safetensors"):

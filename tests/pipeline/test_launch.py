@@ -138,6 +138,18 @@ def test_every_stage_runs_once_and_then_only_what_changed(launcher):
     }
 
 
+def test_nvfp4_is_calibrated_converted_and_run_as_it_will_be_served(launcher):
+    settings = ["quant=nvfp4", "engine.activations=stored", "infer.max_tokens=2"]
+    summary = launcher.run("stages=[infer]", *settings)
+    assert list(summary) == ["record", "convert", "place", "infer"]
+    logged = launcher.runs()[0].data
+    assert (logged.tags["infer/activations"], logged.tags["infer/kv_cache"]) == (
+        "nvfp4",
+        "bfloat16",
+    )
+    assert 0.075 < logged.metrics["convert/relative_error/model.layers.1"] < 0.085
+
+
 def test_two_launchers_share_one_result(launcher):
     settings = ["stages=[convert,record,gsm8k]", "quant=fp8", "model.weights=random"]
     both = [launcher.start(*settings, summary=f"'work dir/{i}.json'") for i in range(2)]

@@ -18,6 +18,7 @@ from bringup.pipeline.config import parse, schema
 from bringup.pipeline.plan import make_plan
 from bringup.pipeline.store import Store
 from bringup.pipeline.tracking import redact
+from tests.checkpoints import FP8, converted, rewrite
 from tests.tiny import save_tiny
 
 H200 = "NVIDIA H200, 143771, 580.65"
@@ -77,8 +78,9 @@ def refusal(overrides):
     ],
 )
 def test_recipes_have_their_published_size(recipe, billions, active_experts):
-    setup = plan(f"model={recipe} quant=bf16 eplb=none ranks=1").setup
-    assert fit.rank_bytes(setup, "bfloat16") / 2e9 == pytest.approx(billions, rel=0.03)
+    made = plan(f"model={recipe} quant=bf16 eplb=none ranks=1")
+    setup = made.setup
+    assert fit.rank_bytes(setup, made.engine) / 2e9 == pytest.approx(billions, rel=0.03)
     assert setup.architecture.moe.top_k == active_experts
 
 
@@ -225,3 +227,21 @@ def test_bad_checkpoints_name_their_cause(tiny):
 
 def test_passwords_in_uris_are_hidden():
     assert redact("at postgresql://me:p@ss@db:5432/runs") == "at postgresql://***@db:5432/runs"
+
+
+def test_a_nan_scale_is_refused_before_any_job(saved):
+    name = "model.layers.0.self_attn.o_proj.weight_scale_inv"
+    rewrite(converted(saved, Path("fp8"), FP8), Path("nan"), lambda t: t[name].fill_(float("nan")))
+    with pytest.raises(InputError, match=f"{name} is NaN"):
+        plan("model=custom model.path=nan quant=source stages=[convert]")
+
+
+def test_the_rule_keys_the_conversion_and_not_the_recording(tiny):
+    mse, by_max = (keys(f"{tiny} quant=nvfp4 quant.rule={rule}") for rule in ("mse", "max"))
+    assert mse["record"] == by_max["record"] and mse["convert"] != by_max["convert"]
+
+
+@pytest.mark.parametrize("overrides", ["quant=mxfp4", "quant=nvfp4 model.weights=random"])
+def test_stored_activation_scales_must_exist(tiny, overrides):
+    with pytest.raises(InputError, match="needs a checkpoint with input scales"):
+        plan(f"{tiny} engine.activations=stored {overrides}")

@@ -42,3 +42,21 @@ def test_a_large_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
     file.write_bytes(b"b" * LARGE_FILE)
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert store.content(file) == hashlib.sha256(b"b" * LARGE_FILE).hexdigest()
+
+
+@pytest.mark.parametrize("resumable", [False, True])
+def test_only_a_resumable_result_keeps_a_failed_attempt(tmp_path, resumable):
+    result = Store(tmp_path).result("stage", "key", resumable)
+    (result.begin() / "shard").touch()
+    result.discard()
+    assert result.read() is None
+    assert (result.begin() / "shard").exists() == resumable
+
+
+def test_a_check_is_remembered_only_once_it_has_passed(tmp_path):
+    calls = []
+    with pytest.raises(ZeroDivisionError):
+        Store(tmp_path).once("name", lambda: 1 / 0)
+    for store in (Store(tmp_path, read_only=True), Store(tmp_path), Store(tmp_path)):
+        store.once("name", lambda: calls.append(1))
+    assert len(calls) == 2

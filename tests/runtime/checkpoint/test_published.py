@@ -94,7 +94,7 @@ def test_our_mixed_checkpoint_has_modelopts_tensors_and_layer_table(qwen, tmp_pa
         ("NVFP4", [EXPERTS, DENSE], "nvfp4"),
         ("NVFP4", [EXPERTS, SOME], "nvfp4"),
         ("MXFP4A16", [EXPERTS, DENSE], "mxfp4"),
-        ("FP8", [EXPERTS, DENSE], "fp8"),
+        ("FP8", [EXPERTS, DENSE], "fp8_tensor"),
         ("FP8_DYNAMIC", [EXPERTS, DENSE], "fp8_row"),
         ("FP8_BLOCK", [EXPERTS, DENSE], "fp8"),
     ],
@@ -102,7 +102,7 @@ def test_our_mixed_checkpoint_has_modelopts_tensors_and_layer_table(qwen, tmp_pa
 def test_compressed_tensors(qwen, tmp_path, preset, targets, format):
     folder = tmp_path / "theirs"
     decoded = compressed_export(qwen.split, folder, preset, targets)
-    assert audit(folder, architecture_of(folder))["expert"].startswith(format)
+    assert audit(folder, architecture_of(folder))["expert"] == format
     assert_reads_as(folder, decoded, tmp_path, rtol=2**-7)  # they decode in bf16
 
 
