@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from bringup.pipeline.machine import host_memory
-from bringup.pipeline.plan import Plan
+from bringup.pipeline.plan import Plan, Step
 from bringup.pipeline.setup import Quant, Setup
 from bringup.pipeline.source import hub_cache
+from bringup.runtime.config import EngineConfig
 from bringup.runtime.memory import weight_bytes
 
 WEIGHT_SHARE = 0.9  # of a device's memory; the cache and activations need the rest
@@ -20,9 +21,10 @@ def gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**27 else f"{size / 2**20:.1f} MiB"
 
 
-def rank_bytes(setup: Setup, dtype: str) -> int:
+def rank_bytes(setup: Setup, engine: EngineConfig) -> int:
+    formats = {} if engine.activations == "stored" else setup.formats  # it holds them dequantised
     return weight_bytes(
-        setup.architecture, setup.formats, setup.slots_per_rank, setup.device, dtype
+        setup.architecture, formats, setup.slots_per_rank, setup.device, engine.dtype
     )
 
 
@@ -43,7 +45,7 @@ def _gpu_count(plan: Plan) -> str | None:
 
 
 def _memory(plan: Plan) -> str | None:
-    setup, dtype = plan.setup, plan.engine.dtype
+    setup = plan.setup
     sizes = [gpu.memory for gpu in plan.gpus[: setup.ranks] if gpu.memory]
     if plan.gpus and not sizes:
         return None
@@ -52,7 +54,7 @@ def _memory(plan: Plan) -> str | None:
     ranks_here = min(setup.ranks, len(plan.gpus) or 1)
 
     def need(setup: Setup) -> int:
-        weights = rank_bytes(setup, dtype)
+        weights = rank_bytes(setup, plan.engine)
         return weights if plan.gpus else setup.ranks * (weights + CPU_RANK_BYTES)
 
     def fits(setup: Setup) -> bool:
@@ -83,7 +85,7 @@ def _memory(plan: Plan) -> str | None:
 
 def _disk(plan: Plan, workdir: Path) -> str | None:
     setup = plan.setup
-    writes = [(workdir, sum(step.stage.disk_bytes(setup) for step in plan.pending))]
+    writes = [(workdir, sum(_unwritten(step, setup) for step in plan.pending))]
     if plan.needs_download:
         writes.append((hub_cache(), plan.download_bytes))
     totals: dict[int, int] = defaultdict(int)
@@ -97,3 +99,9 @@ def _disk(plan: Plan, workdir: Path) -> str | None:
                 "on a larger disk, or model.weights=random"
             )
     return None
+
+
+def _unwritten(step: Step, setup: Setup) -> int:
+    assert step.result is not None
+    begun = step.result.scratch.glob("*.safetensors")
+    return max(0, step.stage.disk_bytes(setup) - sum(file.stat().st_size for file in begun))

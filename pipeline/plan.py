@@ -12,6 +12,7 @@ from bringup.pipeline.setup import Setup
 from bringup.pipeline.source import find_source
 from bringup.pipeline.stage import Stage
 from bringup.pipeline.store import Manifest, Result, Store, digest
+from bringup.runtime.checkpoint.layouts import LAYOUTS
 from bringup.runtime.config import EngineConfig, RandomWeights
 from bringup.runtime.tokenizer import read_tokenizer
 
@@ -75,6 +76,11 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
     )
     if setup.ranks > (experts := setup.architecture.moe.experts):
         raise InputError(f"too many ranks: ranks={setup.ranks}, but a layer has {experts} experts")
+    calibrated = any(LAYOUTS[format].calibrated for format in setup.formats.values())
+    if config.engine.activations == "stored" and (setup.random_weights or not calibrated):
+        raise InputError(
+            "engine.activations=stored needs a checkpoint with input scales, as quant=nvfp4 makes"
+        )
     steps = _steps(config, setup)
     measured_on = environment(gpus[: setup.ranks]), _code_hash(store)
     for step in steps:
@@ -90,11 +96,12 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
             engine = replace(config.engine, device=setup.device)
             parts += [engine, setup.source_key, setup.formats, setup.ranks]
         step.key = digest(parts if stage.cacheable else run_name)
-        step.result = store.result(step.name, step.key)
+        step.result = store.result(step.name, step.key, stage.resumable)
         if manifest := step.result.read():
             step.status, step.manifest = "cached", manifest
     plan = Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes)
-    runs_model = any(s.stage.needs != "cpu" and s.stage.reads_weights for s in plan.pending)
+    others = (step.stage for step in plan.pending if step.name != "convert")
+    runs_model = any(stage.needs != "cpu" and stage.reads_weights for stage in others)
     if runs_model and isinstance(setup.source.weights, Path) and not source.missing_bytes:
         read_tokenizer(setup.source.weights)  # or a bad one would show only after converting
     return plan

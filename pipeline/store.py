@@ -5,10 +5,10 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Manifest:
     metrics: dict[str, float]
     seconds: float
     files: dict[str, int]  # their sizes
+    precision: dict[str, str] = field(default_factory=dict)  # of the engine that made it, if any
     version: int = VERSION
 
 
@@ -46,6 +47,7 @@ class Result:
     """A folder that is whole or absent. Hold `lock` from `begin` to `publish` or `discard`."""
 
     dir: Path
+    resumable: bool = False  # an unfinished folder is then kept for the next attempt
 
     @property
     def lock(self) -> Path:
@@ -69,20 +71,21 @@ class Result:
 
     def begin(self) -> Path:
         self.discard()
-        self.scratch.mkdir(parents=True)
+        self.scratch.mkdir(parents=True, exist_ok=True)
         return self.scratch
 
-    def publish(self, metrics: dict[str, float], seconds: float) -> None:
+    def publish(self, metrics: dict[str, float], seconds: float, **precision: str) -> None:
         (self.scratch / MANIFEST).unlink(missing_ok=True)  # if copied from another result
         files = sorted(file for file in self.scratch.rglob("*") if file.is_file())
         sizes = {str(file.relative_to(self.scratch)): file.stat().st_size for file in files}
-        manifest = asdict(Manifest(metrics, seconds, sizes))
+        manifest = asdict(Manifest(metrics, seconds, sizes, precision))
         (self.scratch / MANIFEST).write_text(json.dumps(manifest, indent=1))
         shutil.rmtree(self.dir, ignore_errors=True)  # a damaged predecessor
         self.scratch.rename(self.dir)
 
     def discard(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        if not self.resumable:
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 class Store:
@@ -90,8 +93,17 @@ class Store:
         self.workdir = workdir
         self.read_only = read_only
 
-    def result(self, stage: str, key: str) -> Result:
-        return Result(self.workdir / "artifacts" / stage / key[:12])
+    def result(self, stage: str, key: str, resumable: bool = False) -> Result:
+        return Result(self.workdir / "artifacts" / stage / key[:12], resumable)
+
+    def once(self, name: str, check: Callable[[], None]) -> None:
+        """Runs a slow check, unless it has passed under this name before."""
+        passed = self.workdir / "checks" / name
+        if not passed.exists():
+            check()
+            if not self.read_only:
+                passed.parent.mkdir(parents=True, exist_ok=True)
+                passed.touch()
 
     def content(self, path: Path) -> str:
         """The hash of a file, or of the visible files directly in a folder."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from bringup.errors import InputError
 from bringup.kernels.formats import Matrix
 
 SMALLEST_RANGE = 1e-10  # keeps the FP8 scale of all-zero activations above zero
@@ -25,10 +24,16 @@ class Packed(NamedTuple):
     scales: tuple[Tensor, ...]  # of tiles that hold codes
     fp8_input: bool  # whether activations are rounded to FP8 on the way in
     product: Callable[[Tensor], Tensor] | None = None  # if a library holds the values in our place
+    stored_scale: tuple[str, Tensor] | None = None  # a format and tensor scale for activations
+
+    @property
+    def input_format(self) -> str | None:
+        if self.stored_scale:
+            return self.stored_scale[0]
+        return "fp8" if self.fp8_input else None
 
 
 def common_format(parts: Sequence[Matrix]) -> str:
-    names = sorted({part.name for part in parts})
-    if len(names) > 1:
-        raise InputError(f"projections that run as one must share a format, not mix {names}")
-    return names[0]
+    """Matrices that run as one and differ in format are held in 16 bits."""
+    names = {part.name for part in parts}
+    return names.pop() if len(names) == 1 else "bf16"
