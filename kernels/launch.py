@@ -1,5 +1,6 @@
 """The one way that a Triton kernel is started."""
 
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +12,18 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+# A larger grid gains nothing from starting early, and could keep other streams' kernels, which
+# peers may be waiting for, from the SMs.
+MOST_EARLY_PROGRAMS = 8192
 _compiling = False
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Every kernel takes a constant `PDL`, and begins with `await_inputs(PDL)`."""
     if all(grid):
-        early = _can_launch_early()
-        kernel.run(*args, grid=grid, warmup=_compiling, PDL=early, launch_pdl=early, **constants)
+        able = _can_launch_early()
+        early = able and math.prod(grid) <= MOST_EARLY_PROGRAMS
+        kernel.run(*args, grid=grid, warmup=_compiling, PDL=able, launch_pdl=early, **constants)
 
 
 @triton.jit

@@ -20,6 +20,7 @@ from bringup.kernels.ops import REFERENCE
 from bringup.kernels.route import Routes
 from bringup.kernels.search import Problem
 from bringup.kernels.table import TOKEN_COUNTS, Table
+from bringup.kernels.terms import Terms
 
 DTYPE = torch.bfloat16
 CALLS = 8  # in one timing, at the least
@@ -27,31 +28,43 @@ COLD_BYTES = 200e6  # several times any L2 cache
 DECODE_COUNTS = tuple(count for count in TOKEN_COUNTS if count <= 256)
 
 
-def linear_problems(parts: Sequence[Matrix]) -> Iterator[Problem]:
+def linear_problems(parts: Sequence[Matrix], in_terms: bool = False) -> Iterator[Problem]:
+    op = linear.linear_terms if in_terms else linear.linear
     weight, plain = linear.pack(parts, DTYPE), REFERENCE.pack(parts, DTYPE)
     copies = [_clone(weight) for _ in range(_copies_needed(weight))]
     for tokens in TOKEN_COUNTS:
         x = activations(tokens, parts[0].shape[1], weight.fp8_input)
-        calls = [partial(linear.linear, x, copy) for copy in copies]
-        default = linear.default_settings(tokens, weight)
+        calls = [partial(op, x, copy) for copy in copies]
+        split = linear.parts_of(tokens, weight) if in_terms else 1
+        default = linear.default_settings(tokens, weight, split)
         check = _checker(calls[0], partial(REFERENCE.linear, x, plain))
         yield Problem(linear.table_key(weight), tokens, linear.SPACE, default, calls, check)
 
 
-def expert_problems(mlps: Sequence[Mlp], load: Tensor, top_k: int) -> Iterator[Problem]:
+def expert_problems(
+    mlps: Sequence[Mlp], load: Tensor, top_k: int, ranks: int = 1
+) -> Iterator[Problem]:
     """load: [layers, experts] tokens routed. This rank's slots stand for the first experts."""
     weights, plain = experts.pack_experts(mlps, DTYPE), REFERENCE.pack_experts(mlps, DTYPE)
-    copies = [
-        Experts(*([_clone(each)] for (each,) in weights))
-        for _ in range(_copies_needed(weights.gate_up[0]))
-    ]
+    copies = _expert_copies(weights)
     for tokens in TOKEN_COUNTS:
         x = activations(tokens, mlps[0][0].shape[1], weights.gate_up[0].fp8_input)
         layers = torch.linspace(0, len(load) - 1, len(copies)).long()
-        routes = [draw_routes(load[layer], tokens, top_k) for layer in layers]
+        routes = [own_routes(draw_routes(load[n], tokens, top_k), len(mlps), ranks) for n in layers]
         calls = [partial(experts.experts, x, *each) for each in zip(routes, copies, strict=True)]
-        default = experts.default_settings(tokens * top_k, weights)
+        default = experts.default_settings(tokens * top_k // ranks, weights)
         check = _checker(calls[0], partial(REFERENCE.experts, x, routes[0], plain))
+        yield Problem(experts.table_key(weights), tokens, experts.SPACE, default, calls, check)
+
+
+def mlp_problems(mlp: Mlp) -> Iterator[Problem]:
+    weights, plain = experts.pack_experts([mlp], DTYPE), REFERENCE.pack_experts([mlp], DTYPE)
+    copies = _expert_copies(weights)
+    for tokens in TOKEN_COUNTS:
+        x = activations(tokens, mlp[0].shape[1], weights.gate_up[0].fp8_input)
+        calls = [partial(experts.mlp, x, copy) for copy in copies]
+        default = experts.default_settings(tokens, weights)
+        check = _checker(calls[0], partial(REFERENCE.mlp, x, plain))
         yield Problem(experts.table_key(weights), tokens, experts.SPACE, default, calls, check)
 
 
@@ -88,6 +101,12 @@ def draw_routes(load: Tensor, tokens: int, top_k: int) -> Routes:
     return Routes(slots, torch.rand(slots.shape, device="cuda"))
 
 
+def own_routes(routes: Routes, slots: int, ranks: int) -> Routes:
+    """As they reach the first rank."""
+    own = routes.slots < slots
+    return Routes(torch.where(own, routes.slots, -1), routes.weights * own, ranks)
+
+
 def random_delta_weights(key_heads: int, heads: int, size: int, taps: int) -> DeltaWeights:
     conv = torch.randn(taps, (2 * key_heads + heads) * size, device="cuda")
     rate, bias = torch.rand(2, heads, device="cuda")
@@ -118,10 +137,18 @@ def decode_batch(sequences: int, age: int, position: int = 100) -> Batch:
 
 
 def _checker(
-    op: Callable[[Table], Tensor], reference: Callable[[], Tensor]
+    op: Callable[[Table], Tensor | Terms], reference: Callable[[], Tensor | Terms]
 ) -> Callable[[Table], tuple[Tensor, Tensor]]:
+    def whole(result: Tensor | Terms) -> Tensor:
+        return result.total() if isinstance(result, Terms) else result
+
     expected = cache(reference)
-    return lambda table: (op(table), expected())
+    return lambda table: (whole(op(table)), whole(expected()))
+
+
+def _expert_copies(weights: Experts) -> list[Experts]:
+    count = _copies_needed(weights.gate_up[0])
+    return [Experts(*([_clone(each)] for (each,) in weights)) for _ in range(count)]
 
 
 def _copies_needed(weight: Packed) -> int:

@@ -5,19 +5,14 @@ lose what those engines lose, slowly, so that a checkpoint can be scored as it w
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from bringup.errors import InputError
-from bringup.kernels.experts import Experts
-from bringup.kernels.experts.reference import pack_experts, swiglu, weighted_sum
 from bringup.kernels.formats import Fp8, Matrix, Nvfp4, fp8
 from bringup.kernels.linear import Packed, Rows, reference
-from bringup.kernels.ops import REFERENCE
-from bringup.kernels.route import Routes
+from bringup.kernels.ops import references_with
 
 
 def pack(parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
@@ -41,23 +36,10 @@ def linear(x: Rows, weight: Packed) -> Tensor:
     return reference.linear(x, weight)
 
 
-def experts(x: Rows, routes: Routes, weights: Experts) -> Tensor:
-    def expert(rows: Tensor, gate_up: Packed, down: Packed) -> Tensor:
-        return linear(Rows(swiglu(linear(Rows(rows), gate_up))), down)
-
-    return weighted_sum(x.values, routes, weights, expert)
-
-
 def _rounded(x: Tensor, format: str, scale: Tensor) -> Tensor:
     if format == "nvfp4":
         return Nvfp4.quantize(x, scale).dequantize(x.dtype)
     return fp8.widen(fp8.encode(x, scale)).mul_(scale).to(x.dtype)
 
 
-STORED_SCALES = replace(
-    REFERENCE,
-    pack=pack,
-    pack_experts=partial(pack_experts, pack=pack),
-    linear=linear,
-    experts=experts,
-)
+STORED_SCALES = references_with(pack, linear)

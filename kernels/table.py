@@ -1,6 +1,7 @@
 """Launch settings that tuning found, by kernel shape and token count."""
 
 import json
+from bisect import bisect_left
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -21,11 +22,9 @@ class Table:
     version: int = VERSION
 
     def settings(self, key: str, tokens: int) -> Settings | None:
-        """Those tuned for the next token count up, or for the largest."""
-        tuned = self.entries.get(key)
-        if not tuned:
-            return None
-        return tuned[min((count for count in tuned if count >= tokens), default=max(tuned))]
+        """Those tuned for the next of `TOKEN_COUNTS` up, or for the last."""
+        count = TOKEN_COUNTS[bisect_left(TOKEN_COUNTS, tokens, hi=len(TOKEN_COUNTS) - 1)]
+        return self.entries.get(key, {}).get(count)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1))

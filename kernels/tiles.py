@@ -33,6 +33,19 @@ def store_rows(Out, Fp8, starts, values, live):
 
 
 @triton.jit
+def sum_terms(Values, Weights, row, columns, TERMS: tl.constexpr, HIDDEN: tl.constexpr):
+    """These columns of one row of a `Terms`, in fp32."""
+    total = tl.zeros(columns.shape, tl.float32)
+    for term in tl.static_range(TERMS):
+        at, weight = row * TERMS + term, 1.0
+        if Weights is not None:
+            weight = tl.load(Weights + at)
+        values = tl.load(Values + at * HIDDEN + columns, (columns < HIDDEN) & (weight != 0), 0.0)
+        total += values.to(tl.float32) * weight
+    return total
+
+
+@triton.jit
 def silu(x):
     return x * tl.sigmoid(x)
 

@@ -41,6 +41,9 @@ class EngineSettings:
     device: str = "auto"
     dtype: str = EngineConfig.dtype
     activations: str = EngineConfig.activations
+    exchange: str = EngineConfig.exchange
+    share_gpu: bool = EngineConfig.share_gpu
+    stall_seconds: float = EngineConfig.stall_seconds
     max_sequences: int = EngineConfig.max_sequences
     max_step_tokens: int = EngineConfig.max_step_tokens
     max_length: int = EngineConfig.max_length
@@ -82,11 +85,14 @@ class Config:
         require_choice("engine.device", self.engine.device, "auto", "cpu", "cuda")
         require_choice("engine.dtype", self.engine.dtype, "bfloat16", "float32")
         require_choice("engine.activations", self.engine.activations, "native", "stored")
+        require_choice("engine.exchange", self.engine.exchange, "auto", "collectives")
+        if self.engine.share_gpu and self.engine.exchange == "collectives":
+            raise InputError("engine.share_gpu needs engine.exchange=auto: NCCL refuses to share")
         require_choice("cluster.name", self.cluster.name, "local")
         require_positive("", self, "ranks")
         require_positive("cluster.", self.cluster, "timeout_minutes")
         sizes = "max_sequences", "max_step_tokens", "max_length", "cache_tokens"
-        require_positive("engine.", self.engine, *sizes)
+        require_positive("engine.", self.engine, *sizes, "stall_seconds")
 
 
 def schema() -> DictConfig:

@@ -36,11 +36,11 @@ def misfit(plan: Plan, workdir: Path) -> str | None:
 
 def _gpu_count(plan: Plan) -> str | None:
     ranks, gpus = plan.setup.ranks, len(plan.gpus)
-    if not 0 < gpus < ranks:
+    if plan.engine.share_gpu or not 0 < gpus < ranks:
         return None
     return (
         f"too many ranks: ranks={ranks} takes a GPU each, and this machine shows {gpus}. "
-        f"Try ranks={gpus}, or engine.device=cpu"
+        f"Try ranks={gpus}, or engine.device=cpu, or engine.share_gpu=true for a slow check"
     )
 
 
@@ -51,11 +51,13 @@ def _memory(plan: Plan) -> str | None:
         return None
     memory = min(sizes) if plan.gpus else host_memory()
 
-    ranks_here = min(setup.ranks, len(plan.gpus) or 1)
+    ranks_here = setup.ranks if plan.engine.share_gpu else min(setup.ranks, len(plan.gpus) or 1)
 
     def need(setup: Setup) -> int:
         weights = rank_bytes(setup, plan.engine)
-        return weights if plan.gpus else setup.ranks * (weights + CPU_RANK_BYTES)
+        if not plan.gpus:
+            return setup.ranks * (weights + CPU_RANK_BYTES)
+        return setup.ranks * weights if plan.engine.share_gpu else weights
 
     def fits(setup: Setup) -> bool:
         return need(setup) <= WEIGHT_SHARE * memory
@@ -67,8 +69,10 @@ def _memory(plan: Plan) -> str | None:
     if fits(setup):
         return None
     options = []
-    if fits(replace(setup, quant=Quant("fp8", {"projection": "fp8", "expert": "fp8"}))):
-        options.append("quant=fp8")
+    for name, projection in ("fp8", "fp8"), ("nvfp4", "bf16"):
+        if fits(replace(setup, quant=Quant(name, {"projection": projection, "expert": name}))):
+            options.append(f"quant={name}")
+            break
     counts = [2**power for power in range(7)] if plan.gpus else [1]
     if ranks := next((n for n in counts if fits(replace(setup, ranks=n))), None):
         options.append(f"ranks={ranks}" + f" on {ranks} such GPUs" * bool(plan.gpus))

@@ -35,6 +35,7 @@ def _budget(model: Model, config: EngineConfig) -> int:
         return psutil.virtual_memory().available // 2 // config.ranks
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info()
+    free //= config.ranks if config.share_gpu else 1
     # A step's largest tensors are the experts' outputs, and a dozen more of the hidden size.
     sizes = model.architecture
     step = config.max_step_tokens * (config.ranks * sizes.moe.top_k + 12) * sizes.hidden_size

@@ -32,6 +32,11 @@ class EngineConfig:
     dtype: str = "bfloat16"  # or "float32", on the torch references with no activation rounded
     activations: str = "native"  # or "stored": rounded by the input scales, on the references
     placement: Placement | None = None  # None deals the experts out in order
+    layer_updates_per_iter: int = 0  # the most layers that are rebalanced in a step; 0 is static
+    window_tokens: int = 16384  # of all ranks; the mean age of the load that rebalancing follows
+    exchange: str = "auto"  # or "collectives", even between GPUs that could be one-sided
+    share_gpu: bool = False  # all ranks take turns on the first GPU
+    stall_seconds: float = 120.0  # that the ranks may go without progress, once they have loaded
     launch_table: Path | None = None  # None uses the kernels' default settings
     max_sequences: int = 256  # running at once, on each rank
     max_step_tokens: int = 8192  # in one step, on each rank

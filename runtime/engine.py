@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import tempfile
+from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,16 +12,18 @@ from typing import Any, NamedTuple, Self, TypeVar
 import uvloop
 
 from bringup.errors import InputError
+from bringup.runtime import watchdog
 from bringup.runtime.config import EngineConfig, Progress
-from bringup.runtime.processes import EngineError, RankProcess, send_orders, stop_all
+from bringup.runtime.processes import EngineError, RankProcess, send_orders, stacks_of, stop_all
 from bringup.runtime.query import Completion, Delta, Query
-from bringup.runtime.request import ExpertActivity, Finish, RankInfo, Request
+from bringup.runtime.request import ExpertActivity, Finish, RankInfo, Request, Round
 from bringup.runtime.tokenizer import Detokenizer, load_tokenizer
 from bringup.runtime.worker import Loading, RankLoader, Start, load_rank
 
 T = TypeVar("T")
 
 EXIT_SECONDS = 2.0  # that healthy ranks get to close before they are killed
+LOADING_SECONDS = 900.0  # the least that one layer, or compiling, may take before it is a stall
 
 
 def _ignore(done: int, total: int) -> None:
@@ -92,6 +95,8 @@ class Engine:
     ) -> None:
         self.config = config
         self.error: Exception | None = None  # why the engine can serve no more
+        self.rounds: deque[Round] = deque(maxlen=10_000)  # of online rebalancing, the latest
+        self._stall_seconds = max(config.stall_seconds, LOADING_SECONDS)
         self._progress = progress
         self._load = load
         self._ranks: list[RankProcess] = []
@@ -167,9 +172,11 @@ class Engine:
     async def _start(self) -> None:
         for rank in self._ranks:
             await rank.connect()
-            self._listeners.append(asyncio.create_task(self._listen(rank)))
+            self._fail_with(rank.listen(self._receive))
+        self._fail_with(watchdog.watch(self._ranks, lambda: self._stall_seconds))
         self.tokenizer = await asyncio.to_thread(load_tokenizer, self.config.model)
         self.info: RankInfo = min(await self._gather(), key=lambda info: info.max_length)
+        self._stall_seconds = self.config.stall_seconds
 
     def _stop(self, exception: type[BaseException] | None, *_: object) -> None:
         grace = 0 if exception or self.error else EXIT_SECONDS
@@ -177,11 +184,15 @@ class Engine:
             listener.cancel()
         self._fail(EngineError("the engine has stopped"), grace)
 
-    async def _listen(self, rank: RankProcess) -> None:
-        try:
-            await rank.listen(self._receive)
-        except Exception as error:
-            self._fail(error, grace=0)
+    def _fail_with(self, listener: Coroutine[Any, Any, None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                if not self.error and not isinstance(error, InputError):
+                    error.add_note(stacks_of(self._ranks))
+                self._fail(error, grace=0)
+
+        self._listeners.append(asyncio.create_task(listener))
+        self._listeners[-1].add_done_callback(ended)
 
     def _fail(self, error: Exception, grace: float) -> None:
         self.error = self.error or error
@@ -204,6 +215,8 @@ class Engine:
         if isinstance(message, list):
             for token in message:
                 self._deliver(*token)
+        elif isinstance(message, Round):
+            self.rounds.append(message)
         elif isinstance(message, Loading):
             self._loaded[rank] = message.done
             self._progress(min(self._loaded), message.total)

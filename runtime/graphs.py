@@ -1,5 +1,6 @@
 """The runner for Triton ops: small steps replay CUDA graphs, and results come back in time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,12 @@ class _Graph(NamedTuple):
 
 class GraphRunner(Runner):
     def __init__(
-        self, model: Model, capacity: Capacity, max_length: int, max_step_tokens: int
+        self,
+        model: Model,
+        capacity: Capacity,
+        max_length: int,
+        max_step_tokens: int,
+        meet: Callable[[], object],
     ) -> None:
         super().__init__(model, capacity, max_length)
         slots = capacity.slots
@@ -37,9 +43,13 @@ class GraphRunner(Runner):
         shapes = [Shape(n, n, 0, 0, n) for n in sorted(decode_rows) if n <= slots]
         shapes += [_mixed(n, slots) for n in _MIXED_ROWS if n <= max_step_tokens]
         eager = [_mixed(min(n, max_step_tokens), slots) for n in (*TOKEN_COUNTS, max_step_tokens)]
+        # Grids on the two sides of the cap on early launches are compiled apart.
+        between = [_mixed(n + 1, slots) for n in TOKEN_COUNTS if n < max_step_tokens]
+        crowded = eager[-1]._replace(spans=slots, chunks=eager[-1].chunks + slots)
         with compile_only():
-            for shape in {*shapes, *eager}:
+            for shape in [*shapes, *eager, *between, crowded]:
                 self.forward(self._padding(shape), shape, shape)
+        meet()  # the first to finish would use up its patience with the others' GPUs
         self.forward(self._padding(eager[-1]), eager[-1], eager[-1])
         # Largest first, so that the smaller graphs reuse its memory.
         pool = torch.cuda.graph_pool_handle()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bringup.kernels.batch import Batch
 from bringup.kernels.linear import Rows
+from bringup.runtime import beacon
 from bringup.runtime.cache import Capacity
 from bringup.runtime.config import Progress
 from bringup.runtime.layers.block import Block, Stream
@@ -36,6 +37,7 @@ class Model:
         self.head = build.pack(weights["embedding" if model.tied_head else "head"])
         self.blocks: list[Block] = []
         for layer in range(model.layers):
+            beacon.enter(f"loading layer {layer}")
             self.blocks.append(Block(layer, build))
             progress(layer + 1, model.layers)
 

@@ -12,10 +12,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import psutil
+
 from bringup.errors import InputError
+from bringup.runtime import beacon
 from bringup.runtime.worker import HEADER, Failure, Orders, Start, pack
 
 BLAME_SECONDS = 0.1
+DUMP_SECONDS = 0.3  # for a rank to write its stacks
 
 
 class EngineError(RuntimeError):
@@ -30,7 +34,7 @@ def python_command(module: str) -> tuple[list[str], dict[str, str]]:
 
 class RankProcess:
     def __init__(self, start: Start) -> None:
-        self.index = start.rank
+        self.index, self.beacon = start.rank, start.beacon
         self.orders = Orders()  # not yet sent
         self._start = start
         self._writer: asyncio.StreamWriter | None = None
@@ -70,7 +74,16 @@ class RankProcess:
             (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             return pickle.loads(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
-            raise EngineError(f"rank {self.index} died: {_explain(self.stop(5))}") from None
+            cause, where = _explain(self.stop(5)), beacon.read(self.beacon).operation
+            raise EngineError(f"rank {self.index} died: {cause}, in {where}") from None
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
@@ -92,6 +105,20 @@ def send_orders(ranks: Sequence[RankProcess]) -> None:
     for rank, packed in messages:
         rank.orders = Orders()
         rank.send(packed)
+
+
+def stacks_of(ranks: Sequence[RankProcess]) -> str:
+    """Where every thread of every living rank is."""
+    files = {rank: beacon.stacks_file(rank.beacon) for rank in ranks}
+    files = {rank: file for rank, file in files.items() if file.exists()}
+    for rank in files:
+        rank.send_signal(beacon.DUMP_STACKS)
+        rank.send_signal(signal.SIGCONT)
+    time.sleep(DUMP_SECONDS)
+    return "\n".join(
+        f"rank {rank.index}, last in {beacon.read(rank.beacon).operation}:\n{file.read_text()}"
+        for rank, file in files.items()
+    )
 
 
 def stop_all(ranks: Sequence[RankProcess], grace: float) -> None:

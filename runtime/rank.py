@@ -1,25 +1,30 @@
 """One rank of an engine: a model, its caches and the requests that live on it."""
 
+import os
 from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from bringup.kernels.all_to_all import Sizes
 from bringup.kernels.batch import PAGE
 from bringup.kernels.ops import REFERENCE, Ops
 from bringup.kernels.stored_scales import STORED_SCALES
 from bringup.kernels.table import Table
+from bringup.runtime import beacon
 from bringup.runtime.cache import Capacity
 from bringup.runtime.capacity import fit_capacity
 from bringup.runtime.config import EngineConfig, Progress
+from bringup.runtime.eplb.online import Rebalancer
 from bringup.runtime.eplb.placement import Placement
 from bringup.runtime.inputs import Shape
 from bringup.runtime.layers.builder import Builder
 from bringup.runtime.model import Model
 from bringup.runtime.parallel.exchange import Exchange
 from bringup.runtime.parallel.group import Group
-from bringup.runtime.request import ExpertActivity, RankInfo, Request, Token
+from bringup.runtime.request import ExpertActivity, RankInfo, Request, Round, Token
 from bringup.runtime.runner import Result, Runner
 from bringup.runtime.scheduler import Scheduler, Sequence
 from bringup.runtime.weights import open_weights
@@ -36,23 +41,30 @@ class Rank:
         self, config: EngineConfig, index: int, rendezvous: Path, progress: Progress
     ) -> None:
         device = _claim_device(config, index)
-        self._group = Group(index, config.ranks, rendezvous, device)
+        nccl = device.type == "cuda" and not config.share_gpu  # it refuses two ranks on one GPU
+        self._group = Group(index, config.ranks, rendezvous, nccl)
         max_length = min(config.max_length, config.model.architecture.max_length)
-        self.model = Model(_builder(config, index, device, max_length), progress)
-        self._group.largest(0)  # CPU ranks share memory, so all load before any measures it
+        build = _builder(config, index, device, max_length)
+        self.model, self._exchange = Model(build, progress), build.exchange
+        # Ranks may share memory, so all load before any measures it.
+        self._group.largest("finishing loading", 0)
         own = fit_capacity(self.model, config, max_length)
-        capacity = Capacity(*(-n for n in self._group.largest(-own.slots, -own.pages)))
+        smallest = self._group.largest("sizing the caches", -own.slots, -own.pages)
+        capacity = Capacity(*(-n for n in smallest))
 
         self._scheduler = Scheduler(capacity, config.max_step_tokens)
         on_triton = self.model.ops.name == "triton"
         if on_triton:
             from bringup.runtime.graphs import GraphRunner
 
+            meet = partial(self._group.largest, "finishing compiling", 0)
             self._runner: Runner = GraphRunner(
-                self.model, capacity, max_length, config.max_step_tokens
+                self.model, capacity, max_length, config.max_step_tokens, meet
             )
         else:
             self._runner = Runner(self.model, capacity, max_length)
+        moes = [block.moe for block in self.model.blocks]
+        self._rebalancer = Rebalancer(moes, config, self._group) if build.counts_load else None
         self._lead = int(on_triton)  # steps that the host may be ahead of the device
         self._in_flight: deque[_InFlight] = deque()
         self._activity = ExpertActivity(0, 0)
@@ -60,6 +72,7 @@ class Rank:
         self.info = RankInfo(
             device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
             kernels=self.model.ops.name,
+            exchange=self._exchange.name if config.ranks > 1 else "none",
             activations=self.model.rounds_to or config.dtype,
             kv_dtype=config.dtype,
             launch_table=str(
@@ -79,11 +92,14 @@ class Rank:
     def step(self) -> list[Token]:
         """Starts a step, and returns the tokens that are due. Every rank must keep calling it."""
         plan = self._scheduler.plan()
-        *sizes, working, waiting = self._group.largest(
-            *Shape.of(plan), plan.rows, len(self._in_flight)
+        rebalancing = bool(self._rebalancer and self._rebalancer.is_busy())
+        *sizes, working, waiting, any_rebalancing = self._group.largest(
+            "planning a step", *Shape.of(plan), plan.rows, len(self._in_flight), rebalancing
         )
         self.idle = not (working or waiting)
         if working:
+            if self._rebalancer:
+                self._rebalancer.before_step(bool(any_rebalancing))
             largest = Shape(*sizes)
             result = self._runner.run(plan, largest)
             self._in_flight.append(_InFlight(plan.sampled, result, not largest.spans))
@@ -94,11 +110,22 @@ class Rank:
     def activity(self) -> ExpertActivity:
         return self._activity
 
+    def take_rounds(self) -> list[Round]:
+        """Those of online rebalancing that have ended since the last call."""
+        if not self._rebalancer:
+            return []
+        rounds, self._rebalancer.rounds = self._rebalancer.rounds, []
+        return rounds
+
     def close(self) -> None:
+        if self._rebalancer:
+            self._rebalancer.close()
         self._group.close()
 
     def _settle(self, step: _InFlight) -> list[Token]:
+        beacon.enter("reading a step's tokens")
         active_slots, token_ids = step.result.read()
+        self._exchange.check()
         if step.decode_only:
             steps, active = self._activity
             self._activity = ExpertActivity(steps + len(self.model.blocks), active + active_slots)
@@ -107,8 +134,11 @@ class Rank:
 
 def _claim_device(config: EngineConfig, index: int) -> torch.device:
     if config.device == "cuda":
-        torch.cuda.set_device(index)
-        return torch.device("cuda", index)
+        if config.share_gpu:
+            os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+        device = torch.device("cuda", 0 if config.share_gpu else index)
+        torch.cuda.set_device(device)
+        return device
     torch.set_num_threads(max(1, torch.get_num_threads() // config.ranks))
     return torch.device("cpu")
 
@@ -118,15 +148,30 @@ def _builder(config: EngineConfig, index: int, device: torch.device, max_length:
     placement = config.placement or Placement.in_order(
         model.layers, model.moe.experts, config.ranks
     )
+    ops = _choose_ops(config)
     return Builder(
         model,
         open_weights(config.model, device),
-        _choose_ops(config),
-        Exchange(placement, index),
+        ops,
+        _choose_exchange(config, placement, index, ops),
         device,
         getattr(torch, config.dtype),
         max_length,
+        counts_load=config.ranks > 1 and config.layer_updates_per_iter > 0,
     )
+
+
+def _choose_exchange(config: EngineConfig, placement: Placement, index: int, ops: Ops) -> Exchange:
+    if config.ranks > 1 and ops.name == "triton" and config.exchange == "auto":
+        from bringup.runtime.parallel.one_sided import OneSided, are_linked, connect
+
+        if config.share_gpu or are_linked(config.ranks):
+            model = config.model.architecture
+            counts = config.max_step_tokens, config.ranks, placement.slots_per_rank
+            sizes = Sizes(*counts, model.moe.top_k, model.hidden_size)
+            # It gives up before the watchdog does, since it alone knows which GPU is missing.
+            return OneSided(placement, index, connect(sizes, config.stall_seconds / 2))
+    return Exchange(placement, index)
 
 
 def _choose_ops(config: EngineConfig) -> Ops:

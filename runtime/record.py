@@ -1,8 +1,7 @@
 """Measures expert load and activation ranges, holding one layer of the model at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,12 +9,9 @@ from torch import Tensor
 
 from bringup.errors import InputError
 from bringup.kernels.batch import PAGE
-from bringup.kernels.experts import Experts
-from bringup.kernels.experts.reference import pack_experts, swiglu, weighted_sum
 from bringup.kernels.formats import Matrix
 from bringup.kernels.linear import Packed, Rows
-from bringup.kernels.ops import REFERENCE
-from bringup.kernels.route import Routes
+from bringup.kernels.ops import REFERENCE, references_with
 from bringup.runtime.architecture import Weight
 from bringup.runtime.cache import Capacity
 from bringup.runtime.config import ModelSource, Progress
@@ -98,13 +94,7 @@ class _Observer:
         self._weights = weights
         self._names: dict[int, list[str]] = {}  # by the id of a matrix, or of several packed as one
         self._largest: dict[str, Tensor] = {}
-        self.ops = replace(
-            REFERENCE,
-            pack=self._pack,
-            pack_experts=partial(pack_experts, pack=self._pack),
-            linear=self._linear,
-            experts=self._experts,
-        )
+        self.ops = references_with(self._pack, self._linear)
 
     def tensor(self, weight: Weight) -> Tensor:
         return self._weights.tensor(weight)
@@ -121,17 +111,12 @@ class _Observer:
 
     def _pack(self, parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
         packed = REFERENCE.pack(parts, dtype)
-        self._names[id(packed)] = [name for part in parts for name in self._names[id(part)]]
+        names = [name for part in parts for name in self._names[id(part)]]
+        self._names[id(packed.values)] = names
         return packed
 
     def _linear(self, x: Rows, weight: Packed) -> Tensor:
         largest = x.values.abs().amax()
-        for name in self._names[id(weight)]:
+        for name in self._names[id(weight.values)]:
             self._largest[name] = largest.maximum(self._largest.get(name, largest))
         return REFERENCE.linear(x, weight)
-
-    def _experts(self, x: Rows, routes: Routes, weights: Experts) -> Tensor:
-        def expert(rows: Tensor, gate_up: Packed, down: Packed) -> Tensor:
-            return self._linear(Rows(swiglu(self._linear(Rows(rows), gate_up))), down)
-
-        return weighted_sum(x.values, routes, weights, expert)

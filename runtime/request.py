@@ -33,6 +33,7 @@ class Token(NamedTuple):
 class RankInfo:
     device: str  # the GPU's name, or "cpu"
     kernels: str  # "triton" or "torch"
+    exchange: str  # how tokens travel between ranks
     activations: str  # the lowest precision that activations are rounded to
     kv_dtype: str
     launch_table: str  # the path of the table in use, or "defaults"
@@ -45,3 +46,11 @@ class ExpertActivity(NamedTuple):
 
     layer_steps: int  # steps x layers
     active_slots: int  # this rank's expert slots that got a token, summed over `layer_steps`
+
+
+class Round(NamedTuple):
+    """One pass of online rebalancing over all layers."""
+
+    step: int  # at which it ended
+    balance: float  # the busiest rank over the mean rank, for the tokens since the last round
+    slots_moved: int  # over all ranks

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bringup.errors import InputError
+from bringup.runtime import beacon
 from bringup.runtime.config import EngineConfig, Progress
 from bringup.runtime.request import Request
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 RankLoader = Callable[[EngineConfig, int, Path, Progress], "Rank"]
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
-# New requests wake every rank. This bounds the wait of one whose peer heard a step early.
+# An idle rank steps this often, for a peer that heard of work a step early and for the watchdog.
 IDLE_SECONDS = 0.05
 PR_SET_PDEATHSIG = 1
 
@@ -38,6 +39,10 @@ class Start(NamedTuple):
     config: EngineConfig
     rank: int
     rendezvous: Path
+
+    @property
+    def beacon(self) -> Path:
+        return self.rendezvous.with_name(f"rank{self.rank}")
 
 
 @dataclass
@@ -72,8 +77,8 @@ class Pipe:
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
 
-    def ready(self, seconds: float | None) -> bool:
-        return bool(self._poll.poll(None if seconds is None else seconds * 1000))
+    def ready(self, seconds: float) -> bool:
+        return bool(self._poll.poll(seconds * 1000))
 
     def send(self, message: object) -> None:
         self._socket.sendall(pack(message))
@@ -98,12 +103,12 @@ def load_rank(config: EngineConfig, index: int, rendezvous: Path, progress: Prog
 
 
 def run(pipe: Pipe) -> None:
-    load, config, index, rendezvous = pipe.receive()
+    load, config, index, rendezvous = start = pipe.receive()
+    beacon.light(start.beacon)
     rank = load(config, index, rendezvous, lambda done, total: pipe.send(Loading(done, total)))
     pipe.send(rank.info)
-    patience = IDLE_SECONDS if config.ranks > 1 else None
     while True:
-        wait = patience if rank.idle else 0
+        wait = IDLE_SECONDS if rank.idle else 0
         while pipe.ready(wait):
             wait = 0
             try:
@@ -119,6 +124,9 @@ def run(pipe: Pipe) -> None:
                 pipe.send(rank.activity())
         if tokens := rank.step():
             pipe.send(list(map(tuple, tokens)))  # plain tuples pickle several times faster
+        for finished in rank.take_rounds():
+            if index == 0:  # all ranks have the same
+                pipe.send(finished)
 
 
 def die_with(parent: int) -> None:

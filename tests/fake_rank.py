@@ -9,6 +9,7 @@ import time
 from functools import partial
 
 from bringup.errors import InputError
+from bringup.runtime import beacon
 from bringup.runtime.architecture import Architecture, MoeSpec
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
 from bringup.runtime.engine import Engine
@@ -40,7 +41,7 @@ class FakeRank:
         if when == "load":
             self.fault()
         progress(1, 1)
-        self.info = RankInfo("cpu", "fake", "none", "none", "defaults", config.max_length, 0)
+        self.info = RankInfo("cpu", "fake", *["none"] * 3, "defaults", config.max_length, 0)
         self.idle, self.pause = True, pause
         self.running, self.steps, self.tokens = {}, 0, 0
 
@@ -51,6 +52,7 @@ class FakeRank:
         self.running.pop(request_id, None)
 
     def step(self):
+        beacon.enter("planning a step")
         self.idle = not self.running
         if self.idle:
             return []
@@ -71,6 +73,9 @@ class FakeRank:
 
     def activity(self):
         return ExpertActivity(self.steps, self.tokens)
+
+    def take_rounds(self):
+        return []
 
     def close(self):
         pass

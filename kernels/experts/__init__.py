@@ -12,5 +12,5 @@ Mlp = Sequence[Matrix]  # gate, up and down
 class Experts(NamedTuple):
     """The references keep one entry a slot. Triton keeps one entry, one slot below another."""
 
-    gate_up: Sequence[Packed]  # [2 x width, hidden]
-    down: Sequence[Packed]  # [hidden, width]
+    gate_up: list[Packed]  # [2 x width, hidden]
+    down: list[Packed]  # [hidden, width]

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import triton
@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from bringup.kernels.experts import Experts, Mlp
-from bringup.kernels.experts.grouping import group, open_block
+from bringup.kernels.experts.grouping import Blocks, group, in_order, open_block
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Rows
 from bringup.kernels.linear.gpu import gemm_of, operands, pack_tiles, shape_of
 from bringup.kernels.route import Routes
 from bringup.kernels.table import Settings, Table
+from bringup.kernels.terms import Terms
 from bringup.kernels.tiles import GROUP, silu
 
 SPACE = {
@@ -28,6 +29,16 @@ def pack_experts(slots: Iterable[Mlp], dtype: torch.dtype) -> Experts:
     mlps = list(slots)
     gate_up = pack_tiles([matrix for mlp in mlps for matrix in mlp[:2]], dtype)
     return Experts([gate_up], [pack_tiles([mlp[2] for mlp in mlps], dtype)])
+
+
+def put_experts(into: Experts, slots: Sequence[int], new: Experts) -> None:
+    """In place, so that CUDA graphs see it."""
+    count = sizes_of(into)[0]
+    for (held,), (arriving,) in zip(into, new, strict=True):
+        tensors = (held.values, *held.scales), (arriving.values, *arriving.scales)
+        for target, source in zip(*tensors, strict=True):
+            for slot, piece in zip(slots, source.chunk(len(slots)), strict=True):
+                target.unflatten(0, (count, -1))[slot].copy_(piece)
 
 
 def sizes_of(weights: Experts) -> tuple[int, int, int]:
@@ -56,20 +67,33 @@ def default_settings(routes: int, weights: Experts) -> Settings:
     }
 
 
-def experts(x: Rows, routes: Routes, weights: Experts, table: Table) -> Tensor:
-    (gate_up,), (down,) = weights
-    (rows, top_k), (slots, hidden, width) = routes.slots.shape, sizes_of(weights)
-    use = table.settings(table_key(weights), rows) or default_settings(rows * top_k, weights)
-    blocks = group(routes.slots, slots, use["block_m"])
-    sizes = {"SLOTS": slots, "HIDDEN": hidden, "WIDTH": width, "BLOCK_M": use["block_m"]}
+def experts(x: Rows, routes: Routes, weights: Experts, table: Table) -> Terms:
+    rows, count = len(routes.slots), routes.slots.numel() // routes.ranks
+    use = table.settings(table_key(weights), rows) or default_settings(count, weights)
+    blocks = group(routes.slots, sizes_of(weights)[0], use["block_m"])
+    return Terms(_results(x, blocks, routes.slots.shape[1], weights, use), routes.weights)
 
+
+def mlp(x: Rows, weights: Experts, table: Table) -> Tensor:
+    rows = len(x.values)
+    use = table.settings(table_key(weights), rows) or default_settings(rows, weights)
+    return _results(x, in_order(rows, use["block_m"]), 1, weights, use)[:, 0]
+
+
+def _results(x: Rows, blocks: Blocks, top_k: int, weights: Experts, use: Settings) -> Tensor:
+    """[rows, top_k, hidden], unwritten for routes that are in no block."""
+    (gate_up,), (down,) = weights
+    rows, (_, hidden, width) = len(x.values), sizes_of(weights)
+    sizes = {"HIDDEN": hidden, "WIDTH": width, "BLOCK_M": use["block_m"]}
     inner = gemm_of(down).empty(rows * top_k, width, x.values)
     launch(
         _gate_up,
-        (width // GROUP.value, len(blocks.table)),
+        (width // GROUP.value, blocks.total),
         *operands(x, gate_up),
-        *blocks,
+        blocks.table,
+        blocks.members,
         inner,
+        rows,
         MULTIPLY=gemm_of(gate_up).multiply,
         STORE=gemm_of(down).store,
         TOP_K=top_k,
@@ -77,44 +101,34 @@ def experts(x: Rows, routes: Routes, weights: Experts, table: Table) -> Tensor:
         num_stages=use["up_stages"],
         **sizes,
     )
-    results = x.values.new_empty(rows * top_k, hidden)
+    results = x.values.new_empty(rows, top_k, hidden)
     launch(
         _down,
-        (hidden // use["down_block_n"], len(blocks.table)),
+        (hidden // use["down_block_n"], blocks.total),
         inner,
         (down.values, *down.scales),
-        *blocks,
+        blocks.table,
+        blocks.members,
         results,
+        rows,
         MULTIPLY=gemm_of(down).multiply,
         BLOCK_N=use["down_block_n"],
         num_warps=use["down_warps"],
         num_stages=use["down_stages"],
         **sizes,
     )
-    out = torch.empty_like(x.values)
-    launch(
-        _weighted_sum,
-        (rows, triton.cdiv(hidden, 1024)),
-        results,
-        *routes,
-        out,
-        SLOTS=slots,
-        HIDDEN=hidden,
-        TOP_K=top_k,
-        BLOCK=1024,
-    )
-    return out
+    return results
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _gate_up(
-    X, W, Table, Members, Out, MULTIPLY: tl.constexpr, STORE: tl.constexpr,
-    SLOTS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
+    X, W, Table, Members, Out, rows, MULTIPLY: tl.constexpr, STORE: tl.constexpr,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
     BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program makes one group of columns, so that it can apply SwiGLU and quantise them."""
     await_inputs(PDL)
-    slot, routes, live = open_block(Table, Members, SLOTS, BLOCK_M)
+    slot, routes, live = open_block(Table, Members, rows, BLOCK_M)
     if slot < 0:
         return
     first = slot * 2 * WIDTH + tl.program_id(0) * GROUP
@@ -122,34 +136,16 @@ def _gate_up(
     STORE(Out, silu(gate) * up, routes, tl.program_id(0), live, WIDTH)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _down(
-    X, W, Table, Members, Out, MULTIPLY: tl.constexpr,
-    SLOTS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+    X, W, Table, Members, Out, rows, MULTIPLY: tl.constexpr,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
-    slot, routes, live = open_block(Table, Members, SLOTS, BLOCK_M)
+    slot, routes, live = open_block(Table, Members, rows, BLOCK_M)
     if slot < 0:
         return
     column = tl.program_id(0) * BLOCK_N
     out, _ = MULTIPLY(X, routes, W, slot * HIDDEN + column, WIDTH, BLOCK_N, 0)
     tl.store(Out + routes[:, None] * HIDDEN + column + tl.arange(0, BLOCK_N), out, live[:, None])
-
-
-@triton.jit
-def _weighted_sum(
-    Results, Slots, Weights, Out,
-    SLOTS: tl.constexpr, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-):  # fmt: skip
-    await_inputs(PDL)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for place in tl.static_range(TOP_K):
-        route = row * TOP_K + place
-        slot = tl.load(Slots + route)
-        held = (slot >= 0) & (slot < SLOTS)
-        result = tl.load(Results + route * HIDDEN + columns, held & (columns < HIDDEN), 0.0)
-        total += result.to(tl.float32) * tl.load(Weights + route, held, 0.0)
-    tl.store(Out + row * HIDDEN + columns, total, columns < HIDDEN)

@@ -13,25 +13,31 @@ _SPARSE = 1 / 4
 
 
 class Blocks(NamedTuple):
-    table: Tensor  # [blocks, 4] slot, first place in `members`, length, unused
+    total: int
+    table: Tensor | None  # [blocks, 4] slot, first place in `members`, length, unused
     members: Tensor | None  # [slots, rows] routes. If None, block r is route r, in slot `table[r]`
 
 
+def in_order(rows: int, block_m: int) -> Blocks:
+    """Each row has one route, to slot 0."""
+    return Blocks(triton.cdiv(rows, block_m), None, None)
+
+
 def group(slots: Tensor, count: int, block_m: int) -> Blocks:
-    """slots: [rows, top_k], none twice in a row. Those outside `range(count)` join no block."""
+    """slots: [rows, top_k] below `count`, none twice in a row. -1 joins no block."""
     rows, top_k = slots.shape
     if rows == 1 or slots.numel() <= count * _SPARSE:
-        return Blocks(slots.flatten(), None)
-    blocks = Blocks(
-        slots.new_empty(slots.numel() // block_m + count, 4), slots.new_empty(count, rows)
-    )
+        return Blocks(slots.numel(), slots.flatten(), None)
+    total = slots.numel() // block_m + count
+    blocks = Blocks(total, slots.new_empty(total, 4), slots.new_empty(count, rows))
     launch(
         _group,
         (count,),
         slots,
-        *blocks,
+        blocks.table,
+        blocks.members,
         rows,
-        len(blocks.table),
+        total,
         TOP_K=top_k,
         BLOCK_M=block_m,
         BLOCK_ROWS=128 if rows <= 256 else 1024,
@@ -42,12 +48,14 @@ def group(slots: Tensor, count: int, block_m: int) -> Blocks:
 
 
 @triton.jit
-def open_block(Table, Members, SLOTS: tl.constexpr, BLOCK_M: tl.constexpr):
+def open_block(Table, Members, rows, BLOCK_M: tl.constexpr):
     """This program's slot (-1 if it has no work), its [BLOCK_M] routes, and which are real."""
     block, places = tl.program_id(1), tl.arange(0, BLOCK_M)
-    if Members is None:
+    if Table is None:
+        slot, length = tl.zeros_like(block), rows - block * BLOCK_M
+        routes = block * BLOCK_M + tl.minimum(places, length - 1)
+    elif Members is None:
         slot, length = tl.load(Table + block), 1
-        slot = tl.where(slot < SLOTS, slot, -1)
         routes = tl.full((BLOCK_M,), block, tl.int32)
     else:
         slot, first = tl.load(Table + 4 * block), tl.load(Table + 4 * block + 1)

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -13,6 +14,7 @@ from bringup.kernels.gemm import bf16, fp4, fp8
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Packed, Rows, common_format
 from bringup.kernels.table import Settings, Table
+from bringup.kernels.terms import Terms
 from bringup.kernels.tiles import GROUP
 
 SPACE = {
@@ -53,31 +55,48 @@ def table_key(weight: Packed) -> str:
     return "linear {} N={} K={}".format(gemm_of(weight).NAME, *shape_of(weight))
 
 
-def default_settings(rows: int, weight: Packed) -> Settings:
+def default_settings(rows: int, weight: Packed, parts: int = 1) -> Settings:
     """The largest tiles that still give most SMs a program."""
     for block_m, block_n in ((128, 128), (64, 128), (64, 64), (32, 64), (16, 64)):
-        programs = triton.cdiv(rows, block_m) * shape_of(weight)[0] // block_n
+        programs = triton.cdiv(rows, block_m) * shape_of(weight)[0] // block_n * parts
         if programs >= 128 and rows > block_m // 2:
             break
     warps = 8 if block_m == 128 else 4
     return {"block_m": block_m, "block_n": block_n, "warps": warps, "stages": 4}
 
 
+def parts_of(rows: int, weight: Packed) -> int:
+    """With few rows, a program's time is that of its steps, so several programs share them."""
+    if gemm_of(weight) is not fp8 or rows > 256:
+        return 1
+    return math.gcd(4, shape_of(weight)[1] // GROUP.value)
+
+
 def linear(x: Rows, weight: Packed, table: Table) -> Tensor:
+    return _multiply(x, weight, 1, table)[:, 0]
+
+
+def linear_terms(x: Rows, weight: Packed, table: Table) -> Terms:
+    return Terms(_multiply(x, weight, parts_of(len(x.values), weight), table))
+
+
+def _multiply(x: Rows, weight: Packed, parts: int, table: Table) -> Tensor:
+    """[rows, parts, N]: the products over equal parts of K."""
     if not weight.scales:
-        return F.linear(x.values, weight.values)
+        return F.linear(x.values, weight.values)[:, None]
     rows, (n, k) = len(x.values), shape_of(weight)
-    use = table.settings(table_key(weight), rows) or default_settings(rows, weight)
-    out = x.values.new_empty(rows, n)
+    use = table.settings(table_key(weight), rows) or default_settings(rows, weight, parts)
+    out = x.values.new_empty(rows, parts, n)
     launch(
         _linear,
-        (n // use["block_n"], triton.cdiv(rows, use["block_m"])),
+        (n // use["block_n"], triton.cdiv(rows, use["block_m"]), parts),
         *operands(x, weight),
         out,
         rows,
         MULTIPLY=gemm_of(weight).multiply,
         N=n,
         K=k,
+        PARTS=parts,
         BLOCK_M=use["block_m"],
         BLOCK_N=use["block_n"],
         num_warps=use["warps"],
@@ -109,12 +128,15 @@ def _convert(
 @triton.jit(do_not_specialize=["count"])
 def _linear(
     X, W, Out, count, MULTIPLY: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    PDL: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """In memory, a part of K looks like a row of its own in X, and like 128 such rows in W."""
     await_inputs(PDL)
-    column = tl.program_id(0).to(tl.int64) * BLOCK_N
+    column, part = tl.program_id(0).to(tl.int64) * BLOCK_N, tl.program_id(2)
     rows = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    product, _ = MULTIPLY(X, tl.minimum(rows, count - 1), W, column, K, BLOCK_N, 0)
-    at = Out + rows[:, None] * N + column + tl.arange(0, BLOCK_N)
+    inputs = tl.minimum(rows, count - 1) * PARTS + part
+    first = (column // GROUP * PARTS + part) * GROUP + column % GROUP
+    product, _ = MULTIPLY(X, inputs, W, first, K // PARTS, BLOCK_N, 0)
+    at = Out + (rows[:, None] * PARTS + part) * N + column + tl.arange(0, BLOCK_N)
     tl.store(at, product, rows[:, None] < count)

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +6,9 @@ from torch import Tensor
 
 from bringup.kernels.formats import Matrix, fp8
 from bringup.kernels.linear import SMALLEST_RANGE, Packed, Rows, common_format, cpu
+from bringup.kernels.terms import Terms
+
+Linear = Callable[[Rows, Packed], Tensor]
 
 
 def pack(parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
@@ -20,6 +23,11 @@ def pack(parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
 def linear(x: Rows, weight: Packed) -> Tensor:
     """[rows, K] to [rows, N]."""
     return multiply(round_input(x.values, weight), weight)
+
+
+def linear_terms(x: Rows, weight: Packed, linear: Linear = linear) -> Terms:
+    """The same product, for the residual stream."""
+    return Terms(linear(x, weight)[:, None])
 
 
 def round_input(x: Tensor, weight: Packed) -> Tensor:

@@ -9,22 +9,25 @@ from bringup.kernels.gemm.fp8 import empty_rows
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Rows
 from bringup.kernels.norm import Norm
-from bringup.kernels.tiles import GROUP, store_rows
+from bringup.kernels.terms import Terms
+from bringup.kernels.tiles import GROUP, store_rows, sum_terms
 
 
-def add_norm(residual: Tensor, branches: Sequence[Tensor], norm: Norm) -> tuple[Tensor, Rows]:
+def add_norm(residual: Tensor, branches: Sequence[Terms], norm: Norm) -> tuple[Tensor, Rows]:
     rows, hidden = residual.shape
     total, out = torch.empty_like(residual), empty_rows(rows, hidden, residual, norm.fp8_output)
     launch(
         _add_norm,
         (rows,),
         residual,
-        tuple(branches),
+        tuple(branch.values for branch in branches),
+        tuple(branch.weights for branch in branches),
         norm.weight,
         total,
         *out,
         norm.branch_scale,
         norm.eps,
+        TERMS=tuple(branch.values.shape[1] for branch in branches),
         HIDDEN=hidden,
         GROUPS=triton.next_power_of_2(triton.cdiv(hidden, GROUP.value)),
         num_warps=8,
@@ -34,8 +37,8 @@ def add_norm(residual: Tensor, branches: Sequence[Tensor], norm: Norm) -> tuple[
 
 @triton.jit
 def _add_norm(
-    Residual, branches, Weight, Total, Out, Fp8, branch_scale, eps,
-    HIDDEN: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr,
+    Residual, Branches, Shares, Weight, Total, Out, Fp8, branch_scale, eps,
+    TERMS: tl.constexpr, HIDDEN: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
@@ -43,8 +46,8 @@ def _add_norm(
     at, live = row * HIDDEN + columns, columns < HIDDEN
     weight = tl.load(Weight + columns, live, 0.0)
     total = tl.load(Residual + at, live, 0.0).to(tl.float32)
-    for i in tl.static_range(len(branches)):
-        total += tl.load(branches[i] + at, live, 0.0).to(tl.float32) * branch_scale
+    for i in tl.static_range(len(Branches)):
+        total += sum_terms(Branches[i], Shares[i], row, columns, TERMS[i], HIDDEN) * branch_scale
     tl.store(Total + at, total, live)
     out = total * tl.rsqrt(tl.sum(total * total) / HIDDEN + eps) * weight
     starts = row * HIDDEN + groups[:, None] * GROUP

@@ -5,13 +5,14 @@ from torch import Tensor
 
 from bringup.kernels.linear import Rows
 from bringup.kernels.norm import Norm
+from bringup.kernels.terms import Terms
 
 
-def add_norm(residual: Tensor, branches: Sequence[Tensor], norm: Norm) -> tuple[Tensor, Rows]:
+def add_norm(residual: Tensor, branches: Sequence[Terms], norm: Norm) -> tuple[Tensor, Rows]:
     """The new residual stream, and its normalised form. All are [rows, hidden]."""
     total = residual.float()
     for branch in branches:
-        total = total.add(branch, alpha=norm.branch_scale)
+        total = total.add(branch.total(), alpha=norm.branch_scale)
     return total.to(residual.dtype), Rows(rms_norm(total, norm).to(residual.dtype))
 
 

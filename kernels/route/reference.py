@@ -2,12 +2,19 @@ import torch
 from torch import Tensor
 
 from bringup.kernels.batch import Batch
+from bringup.kernels.linear import Rows
+from bringup.kernels.linear.reference import linear
 from bringup.kernels.route import Router, Routes
 
 
-def route(logits: Tensor, router: Router, batch: Batch) -> Routes:
-    """logits: [rows, experts]. Weights are the softmax of the top k; ties go to the lower id."""
+def route(x: Rows, router: Router, batch: Batch) -> tuple[Routes, Tensor]:
+    """Weights are the softmax of the top k, and ties go to the lower id. Gates: [rows, 0 or 1]."""
+    logits, gates = linear(x, router.project).tensor_split([len(router.replicas)], dim=1)
     scores, experts = (x[:, : router.top_k] for x in logits.sort(descending=True, stable=True))
-    rows = torch.arange(len(logits), device=logits.device)[:, None]
-    slots = router.replicas[experts, rows % router.replica_counts[experts]]
-    return Routes(torch.where(batch.slots[:, None] >= 0, slots, -1), scores.float().softmax(1))
+    live = batch.slots[:, None] >= 0
+    turns = torch.arange(len(logits), device=logits.device) * (batch.widest >= router.turns_from)
+    slots = router.replicas[experts, turns[:, None] % router.replica_counts[experts]]
+    if router.load is not None:
+        router.load.index_add_(0, experts.flatten(), live.expand_as(experts).flatten().int())
+    routes = Routes(torch.where(live, slots, -1), torch.where(live, scores.float().softmax(1), 0))
+    return routes, gates.float().sigmoid()

@@ -1,11 +1,13 @@
 """Search the kernels' launch settings for this GPU, shape and format."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from bringup.errors import InputError
+from bringup.kernels.table import TOKEN_COUNTS
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context, Metrics, Stage
 from bringup.runtime.config import EngineConfig
@@ -20,28 +22,29 @@ class Tune(Stage):
     reads_weights = False
     headline = ("mean_speedup",)
 
+    tokens: list[int] = field(default_factory=lambda: list(TOKEN_COUNTS))  # others keep defaults
+
     def skip(self, setup: Setup) -> str | None:
         return None if setup.device == "cuda" else "the ranks are on CPU, and tuning needs a GPU"
+
+    def check(self, setup: Setup) -> None:
+        if not self.tokens or not set(self.tokens) <= set(TOKEN_COUNTS):
+            raise InputError(f"tune.tokens={self.tokens} must be some of {list(TOKEN_COUNTS)}")
 
     def inputs(self, setup: Setup) -> tuple[str, ...]:
         return ("record",)
 
     def depends_on(self, setup: Setup) -> object:
-        return setup.formats, setup.slots_per_rank
+        return setup.formats, setup.slots_per_rank, setup.ranks
 
     def run(self, context: Context) -> Metrics:
-        from bringup.runtime.tune import tune
+        from bringup.runtime.tune import Target, tune
 
         setup = context.setup
         load = json.loads((context.inputs["record"] / "load.json").read_text())["logical_count"]
-        return tune(
-            setup.architecture,
-            setup.formats,
-            setup.slots_per_rank,
-            np.array(load),
-            context.dir / TABLE,
-            context.progress,
-        )
+        shape = setup.architecture, setup.formats, setup.slots_per_rank, setup.ranks
+        target = Target(*shape, np.array(load))
+        return tune(target, set(self.tokens), context.dir / TABLE, context.progress)
 
     def configure(self, engine: EngineConfig, result: Path) -> EngineConfig:
         return replace(engine, launch_table=result / TABLE)

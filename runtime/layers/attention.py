@@ -8,6 +8,7 @@ from torch import Tensor
 from bringup.kernels.attention import Heads, KvCache
 from bringup.kernels.batch import PAGE, Batch
 from bringup.kernels.linear import Rows
+from bringup.kernels.terms import Terms
 from bringup.runtime.architecture import AttentionSpec
 from bringup.runtime.cache import Capacity
 from bringup.runtime.layers.builder import Builder
@@ -34,10 +35,10 @@ class Attention:
         shape = (2, self.spec.kv_heads, capacity.pages, PAGE, self.spec.head_size)
         return KvCache(*torch.empty(shape, dtype=self.dtype, device=device))
 
-    def __call__(self, x: Rows, cache: KvCache, batch: Batch) -> Tensor:
+    def __call__(self, x: Rows, cache: KvCache, batch: Batch) -> Terms:
         qkv = self.ops.linear(x, self.project_in)
         out = self.ops.attention(qkv, self.heads, cache, batch)
-        return self.ops.linear(out, self.project_out)
+        return self.ops.linear_terms(out, self.project_out)
 
 
 @lru_cache(maxsize=2)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from bringup.kernels.batch import Batch
+from bringup.kernels.terms import Terms
 from bringup.runtime.architecture import AttentionSpec, DeltaNetSpec
 from bringup.runtime.layers.attention import Attention
 from bringup.runtime.layers.builder import Builder
@@ -19,7 +20,7 @@ class Stream(NamedTuple):
     """The residual stream, with the last block's output left for the next norm to add."""
 
     residual: Tensor  # [rows, hidden]
-    branches: Sequence[Tensor] = ()
+    branches: Sequence[Terms] = ()
 
 
 class Block:

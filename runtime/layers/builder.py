@@ -21,6 +21,7 @@ class Builder:
     device: torch.device
     dtype: torch.dtype
     max_length: int
+    counts_load: bool = False
 
     def pack(self, *parts: Weight) -> Packed:
         return self.ops.pack([self.weights.matrix(part) for part in parts], self.dtype)

@@ -1,12 +1,12 @@
 """Gated DeltaNet."""
 
 import torch
-from torch import Tensor
 
 from bringup.kernels.batch import Batch
 from bringup.kernels.delta_net import DeltaState, DeltaWeights
 from bringup.kernels.linear import Rows
 from bringup.kernels.norm import Norm
+from bringup.kernels.terms import Terms
 from bringup.runtime.architecture import DeltaNetSpec
 from bringup.runtime.cache import Capacity
 from bringup.runtime.layers.builder import Builder
@@ -34,10 +34,10 @@ class DeltaNet:
     def allocate(self, capacity: Capacity, device: torch.device) -> DeltaState:
         return DeltaState.allocate(capacity.slots, self.weights, self.dtype, device)
 
-    def __call__(self, x: Rows, state: DeltaState, batch: Batch) -> Tensor:
+    def __call__(self, x: Rows, state: DeltaState, batch: Batch) -> Terms:
         qkvz, ab = self.ops.overlap(
             lambda: self.ops.linear(x, self.project_in),
             lambda: self.ops.linear(x, self.project_gates),
         )
         out = self.ops.delta_net(qkvz, ab, self.weights, state, batch)
-        return self.ops.linear(out, self.project_out)
+        return self.ops.linear_terms(out, self.project_out)

@@ -1,61 +1,95 @@
 """The routed experts, and the shared one."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from bringup.kernels.batch import Batch
+from bringup.kernels.experts import Experts
 from bringup.kernels.linear import Rows
-from bringup.kernels.route import Router, Routes
+from bringup.kernels.route import Router
+from bringup.kernels.terms import Terms
 from bringup.runtime.architecture import ExpertWeights
+from bringup.runtime.eplb.replicas import replica_tables
 from bringup.runtime.layers.builder import Builder
+
+# With fewer tokens than this for each expert, reading its weights takes longer than the
+# arithmetic, and a second replica would only read them again.
+TURNS_FROM_TOKENS = 128
+
+
+class Change(NamedTuple):
+    """What a rank needs for a layer's next placement, already on the device."""
+
+    tables: Sequence[Tensor]  # as `Router.replicas` and `Router.replica_counts`
+    slots: list[int]  # this rank's that get another expert
+    weights: Experts | None  # for those slots
 
 
 class Moe:
     served: Tensor  # [rows, top_k] the local slots that the latest batch asked for
 
     def __init__(self, layer: int, build: Builder) -> None:
-        model, exchange = build.architecture, build.exchange
-        spec, name, hidden = model.moe, model.layer_name(layer), model.hidden_size
-        weights = spec.weights(name, hidden)
-        self.ops, self.exchange = build.ops, exchange
-        self.project_router = build.pack(weights["router"])
-        self.router = make_router(exchange.placement.experts[layer], spec.top_k, build.device)
-        local = (spec.expert(name, hidden, e) for e in exchange.local_experts(layer))
-        self.experts = self.ops.pack_experts(
-            ([build.weights.matrix(part) for part in mlp] for mlp in local), build.dtype
+        model, placement = build.architecture, build.exchange.placement
+        self.layer, self.build, self.ops, self.exchange = layer, build, build.ops, build.exchange
+        spec = model.moe
+        weights = spec.weights(model.layer_name(layer), model.hidden_size)
+        replicas, counts = self._tables(placement.experts[layer])
+        self.router = Router(
+            build.pack(*(weights[role] for role in ("router", "shared_gate") if role in weights)),
+            spec.top_k,
+            replicas,
+            counts,
+            turns_from=TURNS_FROM_TOKENS * spec.experts // (spec.top_k * placement.ranks),
+            load=torch.zeros_like(counts) if build.counts_load else None,
         )
+        self.experts = self._read(placement.on_rank(layer, self.exchange.rank))
         self.shared = None
         if spec.shared_width:
             mlp = [build.weights.matrix(weights[role]) for role in ExpertWeights._fields]
             self.shared = self.ops.pack_experts([mlp], build.dtype)
-            self.project_shared_gate = build.pack(weights["shared_gate"])
 
-    def __call__(self, x: Rows, batch: Batch) -> tuple[Tensor, ...]:
-        """The terms of the block's output, which the next norm adds up."""
-        if self.shared is None:
-            return (self._routed(x, batch),)
-        return self.ops.overlap(lambda: self._routed(x, batch), lambda: self._shared(x))
+    def __call__(self, x: Rows, batch: Batch) -> tuple[Terms, ...]:
+        """The block's output, which the next norm adds up."""
+        if (weights := self.shared) is None:
+            return self._routed(x, batch)[:1]
+        (routed, gate), shared = self.ops.overlap(
+            lambda: self._routed(x, batch), lambda: self.ops.mlp(x, weights)
+        )
+        return routed, Terms(shared[:, None], gate)
 
-    def _routed(self, x: Rows, batch: Batch) -> Tensor:
-        routes = self.ops.route(self.ops.linear(x, self.project_router), self.router, batch)
+    def prepare(self, live: np.ndarray, wanted: np.ndarray) -> Change:
+        """Both are [slots] experts, over all ranks. It may run beside steps, on another stream."""
+        shape = self.exchange.placement.ranks, -1
+        old, new = (experts.reshape(shape)[self.exchange.rank] for experts in (live, wanted))
+        slots = np.flatnonzero(old != new).tolist()
+        weights = self._read(new[slots].tolist()) if slots else None
+        return Change(self._tables(wanted), slots, weights)
+
+    def apply(self, change: Change) -> None:
+        """Between two steps, and the same two on every rank."""
+        replicas, counts = change.tables
+        self.router.replicas[:, : replicas.shape[1]] = replicas
+        self.router.replica_counts.copy_(counts)
+        if change.weights:
+            self.ops.put_experts(self.experts, change.slots, change.weights)
+
+    def _routed(self, x: Rows, batch: Batch) -> tuple[Terms, Tensor]:
+        routes, gate = self.ops.route(x, self.router, batch)
         arrived, local_routes = self.exchange.dispatch(x, routes, batch)
         self.served = local_routes.slots
-        return self.exchange.combine(self.ops.experts(arrived, local_routes, self.experts), batch)
+        results = self.ops.experts(arrived, local_routes, self.experts)
+        return self.exchange.combine(results, batch), gate
 
-    def _shared(self, x: Rows) -> Tensor:
-        assert self.shared is not None
-        gate = self.ops.linear(x, self.project_shared_gate).float().sigmoid()
-        routes = Routes(torch.zeros_like(gate, dtype=torch.int32), gate)
-        return self.ops.experts(x, routes, self.shared)
+    def _read(self, experts: Sequence[int]) -> Experts:
+        model, matrix = self.build.architecture, self.build.weights.matrix
+        name = model.layer_name(self.layer)
+        mlps = (model.moe.expert(name, model.hidden_size, expert) for expert in experts)
+        return self.ops.pack_experts(([*map(matrix, mlp)] for mlp in mlps), self.build.dtype)
 
-
-def make_router(experts: np.ndarray, top_k: int, device: torch.device) -> Router:
-    """experts: [slots] the expert in each slot, over all ranks."""
-    counts = np.bincount(experts)
-    by_expert = np.argsort(experts, kind="stable")
-    turns = np.arange(counts.max()) % counts[:, None]
-    replicas = by_expert[(counts.cumsum() - counts)[:, None] + turns]
-    return Router(
-        top_k, *(torch.tensor(x, dtype=torch.int32, device=device) for x in (replicas, counts))
-    )
+    def _tables(self, experts: np.ndarray) -> list[Tensor]:
+        tables = replica_tables(experts, self.exchange.placement.ranks)
+        return [torch.from_numpy(table).to(self.build.device) for table in tables]

@@ -10,7 +10,10 @@ from dataclasses import replace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime import KernelInterface
 
+from benchmarks.virtual_ranks import loopback
+from bringup.kernels.all_to_all import Sizes
 from bringup.kernels.formats import FORMATS
 from bringup.kernels.gpu_ops import gpu_ops
 from bringup.kernels.launch import compile_only
@@ -22,6 +25,7 @@ from bringup.runtime.layers.builder import Builder
 from bringup.runtime.model import Model
 from bringup.runtime.models import describe
 from bringup.runtime.parallel.exchange import Exchange
+from bringup.runtime.parallel.one_sided import OneSided
 from bringup.runtime.runner import Runner
 from bringup.runtime.scheduler import Plan
 from tests.checkpoints import qwen3_5_config
@@ -50,21 +54,33 @@ class AbsentWeights:
         return self.made[key]
 
 
-def launch_everything(formats, shapes):
+def launch_everything():
+    """Every format on one rank, and two of them on four ranks that count their load."""
+    shapes = Shape(1, 1, 0, 0, 1), Shape(128, 128, 0, 0, 128), Shape(4096, 128, 8, 72, 128)
+    for name in FORMATS:
+        launch_steps(name, 1, shapes)
+    for name in "fp8", "nvfp4":
+        launch_steps(name, 4, shapes[1:2])
+
+
+def launch_steps(name, ranks, shapes):
     model = describe(qwen3_5_config(2048, 4, 16, 32, experts=256, top_k=8, width=512))
     model = replace(model, mixers=model.mixers[2:])  # one layer of each kind
-    exchange = Exchange(Placement.in_order(model.layers, model.moe.experts, ranks=1))
+    placement = Placement.in_order(model.layers, model.moe.experts, ranks)
+    exchange = Exchange(placement)
+    if ranks > 1:
+        exchange = OneSided(placement, 0, loopback(Sizes(128, ranks, 64, 8, 2048), META))
+    weights = AbsentWeights({"expert": name, "projection": "bf16" if name == "bf16" else "fp8"})
     ops = gpu_ops(Table())
-    build = Builder(model, AbsentWeights(formats), ops, exchange, META, torch.bfloat16, 64)
+    build = Builder(model, weights, ops, exchange, META, torch.bfloat16, 64, ranks > 1)
     runner = Runner(Model(build, lambda done, total: None), Capacity(128, 128), 64)
-    with compile_only():
-        for shape in shapes:
-            runner.forward(runner.encode(Plan([], []), shape).to(META), shape, shape)
+    for shape in shapes:
+        runner.forward(runner.encode(Plan([], []), shape).to(META), shape, shape)
 
 
 def defined_kernels():
     modules = [module for name, module in sys.modules.items() if name.startswith("bringup.kernels")]
-    found = {v for m in modules for v in vars(m).values() if isinstance(v, triton.JITFunction)}
+    found = {v for m in modules for v in vars(m).values() if isinstance(v, KernelInterface)}
     return [kernel for kernel in found if "PDL" in kernel.arg_names[1:]]
 
 
@@ -74,11 +90,8 @@ def variants(kernel):
 
 def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    shapes = Shape(1, 1, 0, 0, 1), Shape(128, 128, 0, 0, 128), Shape(4096, 128, 8, 72, 128)
-    for name in FORMATS:
-        launch_everything(
-            {"expert": name, "projection": "bf16" if name == "bf16" else "fp8"}, shapes
-        )
+    with compile_only():
+        launch_everything()
 
 
 if __name__ == "__main__":

@@ -38,9 +38,24 @@ def test_triton_matches_the_reference(name, slots, top_k, hidden, width, row_cou
         # Some slots are far busier than others, and the two at the ends are another rank's.
         scores = normal(rows, slots + 2, dtype=torch.float32) + normal(slots + 2, std=0.7)
         chosen = scores.topk(top_k).indices.int() - 1
-        x, routes = (
-            Rows(normal(rows, hidden, dtype=HALF)),
-            Routes(chosen, torch.rand(rows, top_k, device=DEVICE)),
-        )
-        actual, expected = (ops.experts(x, routes, weights) for ops, weights in packed.items())
+        own = (chosen >= 0) & (chosen < slots)
+        x = Rows(normal(rows, hidden, dtype=HALF))
+        routes = Routes(chosen.where(own, -1), torch.rand(rows, top_k, device=DEVICE) * own)
+        actual, expected = (ops.experts(x, routes, held).total() for ops, held in packed.items())
         assert_rows_close(actual, expected, TOLERANCES[name])
+        if slots == 1:
+            actual, expected = (ops.mlp(x, held) for ops, held in packed.items())
+            assert_rows_close(actual, expected, TOLERANCES[name])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_experts_that_are_put_in_equal_those_packed_at_the_start(name):
+    shapes = (128, 256), (128, 256), (256, 128)
+    a, b, c, d, e = (
+        [FORMATS[name].quantize(uneven(*shape) * 3**n) for shape in shapes] for n in range(5)
+    )
+    held = TRITON.pack_experts([a, b, c], HALF)
+    TRITON.put_experts(held, [2, 0], TRITON.pack_experts([d, e], HALF))
+    for (actual,), (expected,) in zip(held, TRITON.pack_experts([e, b, d], HALF), strict=True):
+        tensors = (actual.values, *actual.scales), (expected.values, *expected.scales)
+        assert all(torch.equal(x.float(), y.float()) for x, y in zip(*tensors, strict=True))

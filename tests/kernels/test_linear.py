@@ -20,13 +20,14 @@ def uneven(rows, columns):
 
 @pytest.mark.parametrize(
     ("rows", "n", "k"),
-    [(1, 128, 256), (70, 256, 384)]
+    [(1, 128, 256), (70, 256, 384), (3, 256, 1024)]
     + [on_gpu(m, *nk) for m in (1, 17, 128, 1001) for nk in ((6144, 2048), (1024, 4096))],
 )
 def test_triton_fp8_matches_the_reference(rows, n, k):
     x, parts = Rows(uneven(rows, k)), [Fp8.quantize(uneven(n, k)) for _ in range(2)]
-    actual, expected = (ops.linear(x, ops.pack(parts, HALF)) for ops in (TRITON, REFERENCE))
-    assert_rows_close(actual, expected, FP8_TOLERANCE)
+    weight, expected = TRITON.pack(parts, HALF), REFERENCE.linear(x, REFERENCE.pack(parts, HALF))
+    assert_rows_close(TRITON.linear(x, weight), expected, FP8_TOLERANCE)
+    assert_rows_close(TRITON.linear_terms(x, weight).total(), expected.float(), FP8_TOLERANCE)
 
 
 def test_triton_refuses_partial_blocks():

@@ -3,6 +3,7 @@ import torch
 
 from bringup.kernels.norm import Norm
 from bringup.kernels.ops import REFERENCE
+from bringup.kernels.terms import Terms
 from tests.kernels.harness import TRITON, assert_outputs_close, assert_rows_close, normal
 
 
@@ -11,7 +12,9 @@ from tests.kernels.harness import TRITON, assert_outputs_close, assert_rows_clos
 )
 def test_triton_matches_the_reference(hidden, branches, fp8):
     norm = Norm(normal(hidden, dtype=torch.float32), 1e-5, 0.6, fp8)
-    inputs = normal(5, hidden), [normal(5, hidden) for _ in range(branches)], norm
+    weighted = Terms(normal(5, 3, hidden), normal(5, 3, dtype=torch.float32).relu())
+    weighted.values[weighted.weights == 0] = torch.nan
+    inputs = normal(5, hidden), [weighted, Terms(normal(5, 2, hidden))][:branches], norm
     (total, out), (expected_total, expected) = TRITON.add_norm(*inputs), REFERENCE.add_norm(*inputs)
     assert_rows_close(total, expected_total)
     assert_outputs_close(out, expected)

@@ -4,28 +4,65 @@ import numpy as np
 import pytest
 import torch
 
+from bringup.kernels.formats import Bf16
+from bringup.kernels.linear import Rows
 from bringup.kernels.ops import REFERENCE
-from bringup.runtime.layers.moe import make_router
-from tests.kernels.harness import DEVICE, TRITON, normal
+from bringup.kernels.route import Router
+from bringup.runtime.eplb.replicas import replica_tables
+from tests.kernels.harness import DEVICE, HALF, TRITON, normal, on_gpu
 
 
+def router_of(ops, weight, placement, top_k, ranks=1, turns_from=0):
+    replicas, counts = (torch.tensor(t, device=DEVICE) for t in replica_tables(placement, ranks))
+    project = ops.pack([Bf16(weight)], HALF)
+    return Router(project, top_k, replicas, counts, turns_from, torch.ones_like(counts))
+
+
+def batch_of(rows, padding=0):
+    slots = torch.tensor([*range(rows), *[-1] * padding], dtype=torch.int32, device=DEVICE)
+    return SimpleNamespace(slots=slots, widest=rows + padding)
+
+
+@pytest.mark.parametrize("turns_from", [0, 10**6])
 @pytest.mark.parametrize(
-    ("experts", "slots", "top_k"), [(10, 10, 3), (256, 256, 8), (512, 576, 10)]
+    ("rows", "hidden", "experts", "slots", "top_k", "gates"),
+    [
+        (5, 192, 10, 10, 3, 0),
+        (35, 256, 256, 256, 8, 1),
+        (9, 128, 512, 576, 10, 1),
+        on_gpu(700, 4096, 512, 576, 10, 1),
+    ],
 )
-def test_triton_matches_the_reference(experts, slots, top_k):
+def test_triton_matches_the_reference(rows, hidden, experts, slots, top_k, gates, turns_from):
     rng = np.random.default_rng(0)
-    placement = rng.permutation([*range(experts), *rng.integers(20, size=slots - experts)])
-    router = make_router(placement, top_k, DEVICE)
-    logits = normal(12, experts)
-    logits[:6] = logits[:6].round()  # ties, and both zeros
-    logits[6:9, :20] += 3  # the experts with replicas
-    batch = SimpleNamespace(slots=torch.tensor([*range(11), -1], dtype=torch.int32, device=DEVICE))
-    actual, expected = TRITON.route(logits, router, batch), REFERENCE.route(logits, router, batch)
-    assert torch.equal(actual.slots, expected.slots)
-    torch.testing.assert_close(actual.weights, expected.weights)
+    placement = rng.permutation([*range(experts), *rng.integers(40, size=slots - experts)])
+    # Few distinct values make the sums exact in any order, and many of them tie.
+    weight = normal(experts + gates, hidden, dtype=HALF).round() / 16
+    x = Rows(normal(rows + 3, hidden, dtype=HALF).round())
+    x.values[0] = 0
+    results = []
+    for ops in TRITON, REFERENCE:
+        router = router_of(ops, weight, placement, top_k, turns_from=turns_from)
+        routes, gate = ops.route(x, router, batch_of(rows, padding=3))
+        assert (router.load - 1).sum() == rows * top_k
+        assert (routes.slots[rows:] == -1).all() and not routes.weights[rows:].any()
+        results.append((routes.slots, routes.weights, gate, router.load))
+    torch.testing.assert_close(*results)
 
 
-def test_rows_take_turns_among_an_experts_replicas():
-    router = make_router(np.array([0, 1, 2, 1, 1]), 1, "cpu")
-    logits, batch = torch.tensor([[0.0, 1.0, 0.0]] * 4), SimpleNamespace(slots=torch.arange(4))
-    assert REFERENCE.route(logits, router, batch).slots.flatten().tolist() == [1, 3, 4, 1]
+@pytest.mark.parametrize("ops", [TRITON, REFERENCE], ids=lambda ops: ops.name)
+@pytest.mark.parametrize("copies", [2, 3, 5, 8])
+def test_a_large_batch_splits_a_hot_expert_evenly_and_a_small_one_not_at_all(ops, copies):
+    placement = np.array([[0, 1 + rank] for rank in range(copies)]).ravel()
+    weight = torch.zeros(1 + copies, 64, dtype=HALF, device=DEVICE).index_fill(
+        0, torch.tensor(0, device=DEVICE), 1
+    )
+    router = router_of(ops, weight, placement, top_k=1, ranks=copies, turns_from=2 * copies)
+
+    def shares(rows):
+        x = Rows(torch.ones(rows, 64, dtype=HALF, device=DEVICE))
+        slots = ops.route(x, router, batch_of(rows))[0].slots.flatten()
+        return slots.bincount(minlength=2 * copies)[::2].tolist()
+
+    assert shares(2 * copies) == [2] * copies
+    assert sorted(shares(copies)) == [*[0] * (copies - 1), copies]

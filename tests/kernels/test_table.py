@@ -9,13 +9,17 @@ from bringup.kernels.linear import Rows
 from bringup.kernels.table import Table
 from tests.kernels.harness import HALF, normal
 
-TABLE = Table({"op": {1: {"warps": 1}, 16: {"warps": 2}, 64: {"warps": 4}}}, "a GPU", "3.6.0")
+TABLE = Table({"op": {1: {"warps": 1}, 16: {"warps": 2}, 4096: {"warps": 4}}}, "a GPU", "3.6.0")
 
 
-@pytest.mark.parametrize(("tokens", "warps"), [(1, 1), (2, 2), (16, 2), (17, 4), (9000, 4)])
+@pytest.mark.parametrize(("tokens", "warps"), [(1, 1), (9, 2), (16, 2), (3073, 4), (9000, 4)])
 def test_a_count_takes_the_settings_of_the_next_one_up(tokens, warps):
     assert TABLE.settings("op", tokens) == {"warps": warps}
     assert TABLE.settings("another op", tokens) is None
+
+
+def test_counts_that_were_not_tuned_keep_their_defaults():
+    assert TABLE.settings("op", 8) is TABLE.settings("op", 17) is None
 
 
 def test_a_saved_table_loads_whole(tmp_path):

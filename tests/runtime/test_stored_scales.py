@@ -39,7 +39,7 @@ def test_each_expert_rounds_as_modelopt_does_with_its_own_scales():
     )
     routes = Routes(torch.arange(2).repeat(7, 1), shares)
     out = OPS.experts(Rows(x), routes, OPS.pack_experts(mlps, torch.float32))
-    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(out.total(), expected)
 
 
 def test_per_tensor_fp8_clips_at_its_calibrated_range():
