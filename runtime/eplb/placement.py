@@ -1,6 +1,6 @@
 """Which expert each slot holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,8 @@ import numpy as np
 class Placement:
     experts: np.ndarray  # [layers, slots] logical expert ids; each rank has an equal run of slots
     ranks: int
+    nodes: int = 1  # each an equal run of ranks. The planner keeps an expert's copies on one
+    groups: int | None = None  # equal runs of experts, which it also keeps on one node each
 
     @classmethod
     def in_order(cls, layers: int, experts: int, ranks: int) -> "Placement":
@@ -22,3 +24,6 @@ class Placement:
 
     def on_rank(self, layer: int, rank: int) -> list[int]:
         return self.experts[layer].reshape(self.ranks, -1)[rank].tolist()
+
+    def of_layers(self, layers: np.ndarray | list[int]) -> "Placement":
+        return replace(self, experts=self.experts[layers])
