@@ -1,13 +1,17 @@
 """What every stage of a run shares: the model, its number formats, its ranks and their device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture
 from bringup.runtime.checkpoint.layouts import check_recipe
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
+from bringup.runtime.eplb.files import read_placement
+from bringup.runtime.eplb.placement import Placement
 from bringup.runtime.eplb.planner import default_slots
 
 
@@ -30,14 +34,22 @@ class Eplb:
     """The schema of `conf/eplb`."""
 
     name: str = "none"
-    slots: int | None = None  # in a layer, over all ranks; by default, static adds an eighth
-    load: str | None = None  # a file of expert counts to plan from, in place of `record`'s
+    slots: int | None = None  # in a layer, over all ranks; by default, EPLB adds an eighth
+    load: str | None = None  # a dump of expert counts to plan from, in place of `record`'s
+    placement: str | None = None  # a ready one, in place of planning
+    nodes: int = 1
+    groups: int | None = None  # of experts, each kept on one node
+    layer_updates_per_iter: int = 0  # above 0, the engine rebalances while serving
 
     def __post_init__(self) -> None:
-        if self.name not in ("none", "static"):
-            raise InputError(f"eplb.name is {self.name!r}; supported: none, static")
-        if self.name == "none" and (self.slots is not None or self.load is not None):
-            raise InputError("eplb.slots and eplb.load need eplb=static")
+        if self.name not in ("none", "static", "online"):
+            raise InputError(f"eplb.name is {self.name!r}; supported: none, static, online")
+        for name, least in ("nodes", 1), ("groups", 1), ("layer_updates_per_iter", 0):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise InputError(f"eplb.{name}={value} must be at least {least}")
+        changed = [key.name for key in fields(self) if getattr(self, key.name) != key.default]
+        if self.name == "none" and changed:
+            raise InputError(f"eplb.{changed[0]} needs eplb=static or eplb=online")
 
 
 @dataclass(frozen=True)
@@ -66,9 +78,18 @@ class Setup:
         """What the engine runs, by weight kind; bf16 if absent."""
         return {**self.stored_formats, **self.quant.formats}
 
+    @cached_property
+    def ready_placement(self) -> Placement | None:
+        if not self.eplb.placement:
+            return None
+        file, model = Path(self.eplb.placement).expanduser(), self.architecture
+        return read_placement(file, model.layers, model.moe.experts, self.ranks)
+
     @property
     def slots(self) -> int:
         """For the experts of one layer, over all ranks."""
+        if self.ready_placement:
+            return self.ready_placement.experts.shape[1]
         if self.eplb.slots is not None:
             return self.eplb.slots
         return default_slots(self.architecture.moe.experts, self.ranks, self.eplb.name != "none")

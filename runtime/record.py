@@ -35,8 +35,13 @@ _STEP_TOKENS = {"cpu": 4096, "cuda": 32768}
 
 @dataclass(frozen=True)
 class Recording:
-    load: np.ndarray  # [layers, experts] tokens routed to each expert
+    halves: np.ndarray  # [2, layers, experts] tokens routed to each, of even and of odd prompts
     ranges: dict[str, float]  # by weight name, the largest absolute input; none if never routed
+
+    @property
+    def load(self) -> np.ndarray:
+        """[layers, experts]"""
+        return self.halves.sum(0)
 
 
 @torch.inference_mode()
@@ -58,26 +63,29 @@ def record(
         longest,
     )
     capacity = Capacity(_SEQUENCES, (_STEP_TOKENS[on.type] + 2 * longest) // PAGE + 2 * _SEQUENCES)
-    steps = list(_prefill_steps(prompts, capacity, build))
+    steps, row_halves = zip(*_prefill_steps(prompts, capacity, build), strict=True)
     embedding = Embedding(build)
     streams = [embedding(step.tokens) for step in steps]
-    load = np.zeros((sizes.layers, sizes.moe.experts), np.int64)
+    halves = np.zeros((2, sizes.layers, sizes.moe.experts), np.int64)
     for layer in range(sizes.layers):
         block = Block(layer, build)
         cache = block.mixer.allocate(capacity, on)
         for index, step in enumerate(steps):
             streams[index] = block(streams[index], cache, step.batch)
-            served = block.moe.served.flatten()
-            load[layer] += served.bincount(minlength=sizes.moe.experts).cpu().numpy()
+            served = block.moe.served.cpu().numpy()  # [rows, top_k]
+            np.add.at(halves[:, layer], (row_halves[index][:, None], served), 1)
         del block, cache
         progress(layer + 1, sizes.layers)
-    return Recording(load, observer.ranges())
+    return Recording(halves, observer.ranges())
 
 
 def _prefill_steps(
     prompts: list[list[int]], capacity: Capacity, build: Builder
-) -> Iterator[Inputs]:
-    """The steps in which an engine would read the prompts, each with its own page table."""
+) -> Iterator[tuple[Inputs, np.ndarray]]:
+    """The steps in which an engine would read the prompts, each with its own page table.
+
+    With each come its [rows] halves: 0 in an even prompt, 1 in an odd one.
+    """
     scheduler = Scheduler(capacity, _STEP_TOKENS[build.device.type])
     for index, prompt in enumerate(prompts):
         scheduler.add(Request(index, prompt, Sampling(max_tokens=1)))
@@ -88,7 +96,8 @@ def _prefill_steps(
         pages = pages.to(build.device, copy=True)
         inputs = decode(buffer.to(build.device), shape, pages, shape.rows)
         inputs.note_pages()
-        yield inputs
+        halves = [work.sequence.request.id % 2 for work in plan.prefills]
+        yield inputs, np.repeat(halves, [work.rows for work in plan.prefills])
 
 
 class _Observer:

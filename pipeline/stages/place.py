@@ -1,69 +1,113 @@
-"""Plan which experts each rank holds, from their load."""
+"""Plan which experts each rank holds, from their load, or take a ready placement."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from bringup.errors import InputError
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context, Metrics, Stage
 from bringup.runtime.config import EngineConfig
-from bringup.runtime.eplb.files import read_load, read_placement, write_placement
+from bringup.runtime.eplb.files import VLLM, read_placement, write_placements
+from bringup.runtime.eplb.loads import read_halves
 from bringup.runtime.eplb.placement import Placement
-from bringup.runtime.eplb.planner import balance, check_slots, plan
+from bringup.runtime.eplb.planner import balance, check_nodes, check_slots, plan
 
-PLACEMENT = "placement.yaml"
+NODES = "nodes.json"  # what replanning needs, and the other engines' layouts have no room for
 
 
 @dataclass(frozen=True)
 class Place(Stage):
     reads_weights = False
-    # "recorded": measured on the tokens that the plan was made from, which flatters it.
-    headline = ("slots", "recorded_balance_no_eplb", "recorded_balance")
+    version = 2
+    headline = (
+        "slots",
+        "held_out_tokens",
+        "held_out_balance_no_eplb",
+        "held_out_balance",
+        "recorded_balance_no_eplb",
+        "recorded_balance",
+    )
 
     def skip(self, setup: Setup) -> str | None:
         return "eplb=none deals the experts out in order" if setup.eplb.name == "none" else None
 
     def check(self, setup: Setup) -> None:
-        check_slots(setup.slots, setup.architecture.moe.experts, setup.ranks)
-        for file in self.files(setup).values():
-            _read_load(file, setup)
+        eplb, experts = setup.eplb, setup.architecture.moe.experts
+        if eplb.slots not in (None, setup.slots):
+            raise InputError(f"eplb.slots is {eplb.slots}, but {eplb.placement} has {setup.slots}")
+        check_slots(setup.slots, experts, setup.ranks)
+        check_nodes(setup.slots, experts, setup.ranks, eplb.nodes, eplb.groups)
+        if file := self.files(setup).get("load"):
+            _read_halves(file, setup)
 
     def inputs(self, setup: Setup) -> tuple[str, ...]:
-        return () if setup.eplb.load else ("record",)
+        return () if self.files(setup) else ("record",)
 
     def files(self, setup: Setup) -> Mapping[str, Path]:
-        return {"load": Path(setup.eplb.load).expanduser()} if setup.eplb.load else {}
+        named = {"load": setup.eplb.load, "placement": setup.eplb.placement}
+        return {name: Path(file).expanduser() for name, file in named.items() if file}
 
     def depends_on(self, setup: Setup) -> object:
-        return setup.ranks, setup.slots, setup.architecture.moe.top_k
+        eplb, top_k = setup.eplb, setup.architecture.moe.top_k
+        return setup.ranks, setup.slots, top_k, eplb.nodes, eplb.groups, eplb.layer_updates_per_iter
 
     def run(self, context: Context) -> Metrics:
-        setup = context.setup
-        file = self.files(setup).get("load") or context.inputs["record"] / "load.json"
-        load = _read_load(file, setup)
-        placement = plan(load, setup.slots, setup.ranks)
-        write_placement(context.dir / PLACEMENT, placement)
-        layers, experts = load.shape
-        before = balance(load, Placement.in_order(layers, experts, setup.ranks))
-        after = balance(load, placement)
-        return {
-            "slots": setup.slots,
-            "recorded_tokens": float(load.sum()) / layers / setup.architecture.moe.top_k,
-            "recorded_balance": float(after.mean()),
-            "recorded_balance_no_eplb": float(before.mean()),
-            "recorded_worst_layer": float(after.max()),
-            "recorded_worst_layer_no_eplb": float(before.max()),
-        }
+        setup, eplb = context.setup, context.setup.eplb
+        file = self.files(setup).get("load")
+        if "record" in context.inputs:
+            file = context.inputs["record"] / "load_halves.json"
+        metrics: Metrics = {"slots": setup.slots, "held_out_tokens": 0}
+        placement = setup.ready_placement
+        if file:
+            first, second = _read_halves(file, setup)
+            placement = placement or _plan(first + second, setup)
+            metrics |= _measure("recorded", first + second, placement, setup)
+            if setup.ready_placement:
+                context.say("no held-out balance: the placement may have been made from this load")
+            elif second.any():
+                metrics |= _measure("held_out", second, _plan(first, setup), setup)
+            else:
+                cause = (
+                    f"{eplb.load} has only one step" if eplb.load else "there is only one prompt"
+                )
+                context.say(
+                    f"no held-out balance: {cause}. recorded_balance is measured on the tokens "
+                    "that the plan was made from, which flatters it"
+                )
+        else:
+            context.say("no balance to report: give eplb.load to measure this placement")
+        assert placement is not None
+        write_placements(context.dir, placement, eplb.layer_updates_per_iter)
+        nodes = {"version": 1, "nodes": eplb.nodes, "groups": eplb.groups}
+        (context.dir / NODES).write_text(json.dumps(nodes))
+        return metrics
 
     def configure(self, engine: EngineConfig, result: Path) -> EngineConfig:
         model = engine.model.architecture
-        placement = read_placement(
-            result / PLACEMENT, model.layers, model.moe.experts, engine.ranks
-        )
+        placement = read_placement(result / VLLM, model.layers, model.moe.experts, engine.ranks)
+        stored = json.loads((result / NODES).read_text())
+        placement = replace(placement, nodes=stored["nodes"], groups=stored["groups"])
         return replace(engine, placement=placement)
 
 
-def _read_load(file: Path, setup: Setup) -> np.ndarray:
-    return read_load(file, setup.architecture.layers, setup.architecture.moe.experts)
+def _read_halves(file: Path, setup: Setup) -> np.ndarray:
+    return read_halves(file, setup.architecture.layers, setup.architecture.moe.experts)
+
+
+def _plan(load: np.ndarray, setup: Setup) -> Placement:
+    return plan(load, setup.slots, setup.ranks, setup.eplb.nodes, setup.eplb.groups)
+
+
+def _measure(name: str, load: np.ndarray, placement: Placement, setup: Setup) -> Metrics:
+    layers, experts = load.shape
+    metrics = {f"{name}_tokens": float(load.sum()) / layers / setup.architecture.moe.top_k}
+    in_order = Placement.in_order(layers, experts, setup.ranks)
+    for suffix, each in ("", placement), ("_no_eplb", in_order):
+        ratios = balance(load, each)
+        metrics[f"{name}_balance{suffix}"] = float(ratios.mean())
+        metrics[f"{name}_worst_layer{suffix}"] = float(ratios.max())
+    return metrics

@@ -26,6 +26,7 @@ class Record(Stage):
     random_tokens: int = 16384  # seeded ids, which take the prompts' place with random weights
 
     needs = "device"
+    version = 2
     headline = ("tokens", "max_over_mean", "never_routed")
 
     def check(self, setup: Setup) -> None:
@@ -51,6 +52,7 @@ class Record(Stage):
         ranges = {name: float(value) for name, value in recording.ranges.items()}
         for name, content in {
             "load.json": {"logical_count": load.tolist()},
+            "load_halves.json": {"version": 1, "logical_count": recording.halves.tolist()},
             "ranges.json": {"version": 1, "ranges": ranges},
             "never_routed.json": {"version": 1, "experts": never_routed},
         }.items():

@@ -147,6 +147,8 @@ def test_the_download_and_the_conversion_share_a_disk(monkeypatch):
     ("change", "rerun"),
     [
         ("eplb=none", {"infer"}),
+        ("eplb=online", {"place", "infer"}),
+        ("eplb=online eplb.layer_updates_per_iter=0", set()),
         ("ranks=1", {"place", "infer"}),
         ("quant=bf16", {"infer"}),
         ("engine.dtype=float32", {"infer"}),
@@ -196,6 +198,8 @@ def test_a_hub_checkpoint_is_keyed_by_its_commit(saved):
         ("stages=[bnech]", "bnech is not one of"),
         ("stages=[]", "stages is empty"),
         ("ranks=0", "ranks=0"),
+        ("eplb=online eplb.layer_updates_per_iter=-1", "layer_updates_per_iter=-1 must be"),
+        ("eplb=static eplb.placement=absent.npz", "absent.npz: No such file"),
         ("model.weights=rand", "rand is not one of"),
         ("model.layers=3", "cannot keep 3 layers"),
         ("model.path=null", "set model.path"),

@@ -40,6 +40,14 @@ def test_load_and_ranges_match_transformers(qwen):
         assert recording.ranges[name] == pytest.approx(x.abs().max().item(), rel=0.05)
 
 
+def test_alternate_prompts_are_counted_apart(granite):
+    halves = recorded(granite, PROMPTS).halves
+    for half, prompts in zip(halves, (PROMPTS[::2], PROMPTS[1::2]), strict=True):
+        alone = recorded(granite, prompts).load
+        assert half.sum() == alone.sum()
+        assert np.abs(half - alone).sum() < 0.02 * alone.sum()  # bf16 flips a few
+
+
 def test_an_expert_that_was_never_routed_has_no_range(granite):
     recording, model = recorded(granite, [[5]]), architecture_of(granite.fused)
     for expert, tokens in enumerate(recording.load[0]):

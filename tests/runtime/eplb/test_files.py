@@ -2,60 +2,85 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 from bringup.errors import InputError
-from bringup.runtime.eplb.files import read_load, read_placement, write_placement
+from bringup.runtime.eplb.files import SGLANG, TENSORRT_LLM, VLLM, read_placement, write_placements
 from bringup.runtime.eplb.placement import Placement
 
-LOAD = [[5, 0, 1], [2, 2, 2]]
-ROWS = {0: [0, 1, 0, 2], 1: [2, 1, 0, 1]}
-PLACEMENT = {"num_slots": 4, "layer_updates_per_iter": 0, "initial_global_assignments": ROWS}
+ROWS = [[0, 1, 0, 2], [2, 2, 0, 1]]
+YAML = {
+    "num_slots": 4,
+    "layer_updates_per_iter": 2,
+    "initial_global_assignments": dict(enumerate(ROWS)),
+}
 
 
-def test_steps_are_summed_in_a_file_saved_on_windows(tmp_path):
-    text = json.dumps({"rank": 0, "logical_count": [LOAD, LOAD]}, indent=1)
-    (tmp_path / "load.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert read_load(tmp_path / "load.json", 2, 3).tolist() == [[10, 0, 2], [4, 4, 4]]
+def read(path):
+    return read_placement(path, layers=2, experts=3, ranks=2).experts.tolist()
+
+
+def test_each_engine_gets_only_its_own_keys_and_all_read_back(tmp_path):
+    write_placements(tmp_path, Placement(np.array(ROWS), ranks=2), layer_updates_per_iter=2)
+    assert yaml.safe_load((tmp_path / TENSORRT_LLM).read_text()) == YAML
+    assert json.loads((tmp_path / SGLANG).read_text()) == {"physical_to_logical_map": ROWS}
+    with np.load(tmp_path / VLLM) as arrays:
+        stored = {name: array.tolist() for name, array in arrays.items()}
+    assert stored == {"phys2log": ROWS, "layer_ids": [0, 1], "world_size": 2}
+    assert [read(tmp_path / name) for name in (TENSORRT_LLM, SGLANG, VLLM)] == [ROWS] * 3
+
+
+def test_other_spellings_of_a_placement(tmp_path):
+    options = {"moe_config": {"load_balancer": YAML | {"ep_size": 2}}}
+    (tmp_path / "options.YML").write_text(json.dumps(options))  # which quotes the layers
+    torch.save({"physical_to_logical_map": torch.tensor(ROWS)}, tmp_path / "map.pt")
+    np.savez(tmp_path / "backwards.npz", phys2log=ROWS[::-1], layer_ids=[1, 0], world_size=2)
+    assert [read(file) for file in tmp_path.iterdir()] == [ROWS] * 3
+
+
+@pytest.mark.parametrize("name", [TENSORRT_LLM, SGLANG, VLLM])
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (ROWS[:1], "lacks layer 1"),
+        (ROWS * 2, "has a layer 2"),
+        ([ROWS[0], [0, 1, 0, 1]], "layer 1 has no slot for expert 2"),
+        ([ROWS[0], [0, 1, 2, 3]], "layer 1 has 3 for an expert"),
+        ([ROWS[0], [0, 1, 2, -1]], "layer 1 has -1 for an expert"),
+        ([ROWS[0], [0, 1, 2, 0.5]], "layer 1 has 0.5 for an expert"),
+        ([[0, 1, 2]] * 2, "3 slots, which do not divide among 2 ranks"),
+        ([row * 2 for row in ROWS], "8 slots, more than 2 rank"),
+    ],
+)
+def test_a_placement_that_does_not_fit(tmp_path, name, rows, message):
+    write_placements(tmp_path, Placement(np.array(rows), ranks=2), 0)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name)
 
 
 @pytest.mark.parametrize(
-    ("counts", "message"),
+    ("name", "content", "message"),
     [
-        (None, "no logical_count"),
-        (LOAD[:1], "has 1 layers, but the model has 2"),
-        ([LOAD, LOAD * 2], "has 4 layers"),
-        ([[5, 0, 1], [2, 2]], "layer 1 has 2 experts, but the model has 3"),
-        ([5, 0], "layer 0 has 0 experts"),
-        *(([[5, 0, 1], [2, bad, 2]], f"layer 1 has {bad!r}") for bad in (-1, "2", None, np.nan)),
-        ([[0, 0, 0]] * 2, "counts no tokens"),
+        ("a.yaml", YAML | {"num_slots": None}, "needs num_slots"),
+        ("a.yaml", YAML | {"num_slots": 6}, "layer 0 has 4 slots, not 6"),
+        ("a.yaml", YAML | {"ep_size": 4}, "made for 4 ranks, but ranks=2"),
+        ("a.json", {"physical_to_logical_map": [ROWS[0], [0, 1, 2]]}, "layer 1 has 3 slots"),
+        ("a.json", {"logical_count": ROWS}, "give counts as eplb.load"),
+        ("a.npz", YAML, "is not an npz"),
+        ("a.txt", YAML, "must end in one of"),
     ],
 )
-def test_a_load_that_does_not_fit(tmp_path, counts, message):
-    (tmp_path / "load.json").write_text(json.dumps({"logical_count": counts}))
+def test_a_file_that_is_not_such_a_placement(tmp_path, name, content, message):
+    (tmp_path / name).write_text(json.dumps(content))
     with pytest.raises(InputError, match=message):
-        read_load(tmp_path / "load.json", 2, 3)
-
-
-def test_a_placement_has_only_tensorrt_llms_keys_and_reads_back(tmp_path):
-    path = tmp_path / "placement.yaml"
-    write_placement(path, Placement(np.array(list(ROWS.values())), ranks=2))
-    assert yaml.safe_load(path.read_text()) == PLACEMENT
-    assert read_placement(path, 2, 3, ranks=2).on_rank(1, 1) == [0, 1]
+        read(tmp_path / name)
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"num_slots": None}, "needs num_slots"),
-        ({"num_slots": 5}, "do not divide among 2 ranks"),
-        ({"num_slots": 6}, "layer 0 has 4 slots, not 6"),
-        ({"initial_global_assignments": {0: ROWS[0]}}, "layer 1"),
-        ({"initial_global_assignments": ROWS | {1: [0, 1, 0, 1]}}, "layer 1 must hold every"),
-        ({"initial_global_assignments": ROWS | {1: [0, 1, 2, 3]}}, "layer 1 must hold every"),
-    ],
+    ("ids", "ranks", "message"), [([0, 0], 2, "a different entry"), ([0, 1], 4, "for 4 ranks")]
 )
-def test_a_placement_that_does_not_fit(tmp_path, change, message):
-    (tmp_path / "placement.yaml").write_text(yaml.safe_dump(PLACEMENT | change))
+def test_vllms_layers_and_ranks_are_checked(tmp_path, ids, ranks, message):
+    np.savez(tmp_path / "a.npz", phys2log=ROWS, layer_ids=ids, world_size=ranks)
     with pytest.raises(InputError, match=message):
-        read_placement(tmp_path / "placement.yaml", 2, 3, ranks=2)
+        read(tmp_path / "a.npz")

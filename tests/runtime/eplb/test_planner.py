@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from bringup.errors import InputError
 from bringup.runtime.eplb.placement import Placement
@@ -48,6 +49,39 @@ def test_balance_splits_an_expert_among_its_replicas():
 def test_an_expert_that_outweighs_a_rank_is_spread_over_all():
     load = np.array([[1000, 1, 1, 1, 1]])
     assert balance(load, plan(load, 8, 4)).tolist() == [1]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.integers(2, 4), st.integers(1, 3), st.booleans(), st.data())
+def test_an_expert_or_a_group_stays_on_one_node(nodes, ranks_a_node, grouped, data):
+    groups = 2 * nodes if grouped else None
+    experts = 3 * groups if grouped else data.draw(st.integers(nodes, 24))
+    ranks = nodes * ranks_a_node
+    fewest, most = -(-experts // ranks), experts // nodes
+    assume(fewest <= most)
+    per_rank = data.draw(st.integers(fewest, most))
+    load = data.draw(arrays(int, (1, experts), elements=st.sampled_from([0, 1, 7, 100])))
+    placement = plan(load, per_rank * ranks, ranks, nodes, groups)
+    assert set(placement.experts[0]) == set(range(experts))
+    assert all(len(set(placement.on_rank(0, rank))) == per_rank for rank in range(ranks))
+    units = placement.experts.reshape(nodes, -1) // (3 if grouped else 1)
+    assert sum(len(set(node)) for node in units) == (groups or experts)
+
+
+def test_nodes_get_equal_loads():
+    load = np.random.default_rng(0).lognormal(6, 0.8, (4, 250))
+    assert balance(load, plan(load, 288, 16, nodes=4)).max() < 1.001
+    by_group = np.array([[5, 4, 2, 1]]).repeat(2, axis=1)
+    assert balance(by_group, plan(by_group, 8, 4, nodes=2, groups=4)).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "groups", "message"),
+    [(3, None, "not divide"), (2, 6, "groups is 6"), (4, 2, "groups is 2"), (4, None, "too few")],
+)
+def test_nodes_that_do_not_fit(nodes, groups, message):
+    with pytest.raises(InputError, match=message):
+        plan(np.ones((1, 32)), 36, 4, nodes, groups)
 
 
 def test_default_slots():

@@ -1,0 +1,7 @@
+# Starts as static does, and rebalances while serving.
+defaults:
+  - static
+  - _self_
+
+name: online
+layer_updates_per_iter: 2  # layers that switch to a new placement in one step
