@@ -10,8 +10,7 @@ from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture
 from bringup.runtime.checkpoint.layouts import check_recipe
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
-from bringup.runtime.eplb.files import read_placement
-from bringup.runtime.eplb.placement import Placement
+from bringup.runtime.eplb.files import PlacementFile, read_placement
 from bringup.runtime.eplb.planner import default_slots
 
 
@@ -51,6 +50,10 @@ class Eplb:
         if self.name == "none" and changed:
             raise InputError(f"eplb.{changed[0]} needs eplb=static or eplb=online")
 
+    @cached_property
+    def placement_file(self) -> PlacementFile | None:
+        return read_placement(Path(self.placement).expanduser()) if self.placement else None
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -78,18 +81,11 @@ class Setup:
         """What the engine runs, by weight kind; bf16 if absent."""
         return {**self.stored_formats, **self.quant.formats}
 
-    @cached_property
-    def ready_placement(self) -> Placement | None:
-        if not self.eplb.placement:
-            return None
-        file, model = Path(self.eplb.placement).expanduser(), self.architecture
-        return read_placement(file, model.layers, model.moe.experts, self.ranks)
-
     @property
     def slots(self) -> int:
         """For the experts of one layer, over all ranks."""
-        if self.ready_placement:
-            return self.ready_placement.experts.shape[1]
+        if self.eplb.placement_file:
+            return self.eplb.placement_file.slots
         if self.eplb.slots is not None:
             return self.eplb.slots
         return default_slots(self.architecture.moe.experts, self.ranks, self.eplb.name != "none")

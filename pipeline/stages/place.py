@@ -37,7 +37,7 @@ class Place(Stage):
 
     def check(self, setup: Setup) -> None:
         eplb, experts = setup.eplb, setup.architecture.moe.experts
-        if eplb.slots not in (None, setup.slots):
+        if _ready_placement(setup) and eplb.slots not in (None, setup.slots):
             raise InputError(f"eplb.slots is {eplb.slots}, but {eplb.placement} has {setup.slots}")
         check_slots(setup.slots, experts, setup.ranks)
         check_nodes(setup.slots, experts, setup.ranks, eplb.nodes, eplb.groups)
@@ -61,12 +61,12 @@ class Place(Stage):
         if "record" in context.inputs:
             file = context.inputs["record"] / "load_halves.json"
         metrics: Metrics = {"slots": setup.slots, "held_out_tokens": 0}
-        placement = setup.ready_placement
+        placement = _ready_placement(setup)
         if file:
             first, second = _read_halves(file, setup)
             placement = placement or _plan(first + second, setup)
             metrics |= _measure("recorded", first + second, placement, setup)
-            if setup.ready_placement:
+            if eplb.placement:
                 context.say("no held-out balance: the placement may have been made from this load")
             elif second.any():
                 metrics |= _measure("held_out", second, _plan(first, setup), setup)
@@ -88,10 +88,15 @@ class Place(Stage):
 
     def configure(self, engine: EngineConfig, result: Path) -> EngineConfig:
         model = engine.model.architecture
-        placement = read_placement(result / VLLM, model.layers, model.moe.experts, engine.ranks)
+        placement = read_placement(result / VLLM).fit(model.layers, model.moe.experts, engine.ranks)
         stored = json.loads((result / NODES).read_text())
         placement = replace(placement, nodes=stored["nodes"], groups=stored["groups"])
         return replace(engine, placement=placement)
+
+
+def _ready_placement(setup: Setup) -> Placement | None:
+    file, model = setup.eplb.placement_file, setup.architecture
+    return file.fit(model.layers, model.moe.experts, setup.ranks) if file else None
 
 
 def _read_halves(file: Path, setup: Setup) -> np.ndarray:

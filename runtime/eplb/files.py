@@ -4,8 +4,10 @@ The first two refuse any other key, so these files have no version of ours.
 """
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import mode
+from typing import Any
 
 import numpy as np
 import yaml
@@ -43,35 +45,45 @@ def write_placements(folder: Path, placement: Placement, layer_updates_per_iter:
     )
 
 
-class _Stored(NamedTuple):
-    """A file's content, not yet checked. Not every layout states its slots and ranks."""
+@dataclass(frozen=True, eq=False)
+class PlacementFile:
+    """A file's content, before it is checked against a model."""
 
+    path: Path
     rows: dict[Any, Any]  # by layer
-    slots: object = None
-    ranks: object = None
+    stated_slots: object = None  # not every layout has these two
+    stated_ranks: object = None
+
+    @property
+    def slots(self) -> int:
+        """The usual length of a row, so that an error names the odd one."""
+        return mode(map(length, self.rows.values())) if self.rows else 0
+
+    def fit(self, layers: int, experts: int, ranks: int) -> Placement:
+        """Accepts two copies on a rank, which other planners make."""
+        path, slots = self.path, self.slots
+        if self.stated_ranks not in (None, ranks):
+            raise InputError(f"{path} was made for {self.stated_ranks!r} ranks, but ranks={ranks}")
+        rows = in_layer_order(self.rows, layers, path)
+        expected = slots if self.stated_slots is None else self.stated_slots
+        for layer, row in enumerate(rows):
+            if length(row) != expected:
+                raise InputError(f"{path}: layer {layer} has {length(row)} slots, not {expected!r}")
+            _check_experts(row, experts, f"{path}: layer {layer}")
+        if slots % ranks:
+            raise InputError(f"{path} has {slots} slots, which do not divide among {ranks} ranks")
+        if slots > experts * ranks:
+            raise InputError(f"{path} has {slots} slots, more than {ranks} rank(s) have use for")
+        return Placement(np.array(rows, np.int64), ranks)
 
 
-def read_placement(path: Path, layers: int, experts: int, ranks: int) -> Placement:
-    """Any of the layouts, told by the suffix. Other planners may put two copies on a rank."""
+def read_placement(path: Path) -> PlacementFile:
+    """Any of the layouts, told by the suffix."""
     readers = {".yaml": _tensorrt_llm, ".yml": _tensorrt_llm, ".npz": _vllm}
     readers |= dict.fromkeys((".json", *TORCH_SUFFIXES), _sglang)
     if (read := readers.get(path.suffix.lower())) is None:
         raise InputError(f"{path}: a placement's name must end in one of {', '.join(readers)}")
-    stored = read(path)
-    if stored.ranks not in (None, ranks):
-        raise InputError(f"{path} was made for {stored.ranks!r} ranks, but ranks={ranks}")
-    rows = in_layer_order(stored.rows, layers, path)
-    lengths = [length(row) for row in rows]
-    slots = max(lengths, key=lengths.count) if stored.slots is None else stored.slots
-    for layer, row in enumerate(rows):
-        if length(row) != slots:
-            raise InputError(f"{path}: layer {layer} has {length(row)} slots, not {slots!r}")
-        _check_experts(row, experts, f"{path}: layer {layer}")
-    if lengths[0] % ranks:
-        raise InputError(f"{path} has {slots} slots, which do not divide among {ranks} ranks")
-    if lengths[0] > experts * ranks:
-        raise InputError(f"{path} has {slots} slots, more than {ranks} rank(s) have use for")
-    return Placement(np.array(rows, np.int64), ranks)
+    return read(path)
 
 
 def _check_experts(row: Any, experts: int, where: str) -> None:
@@ -83,7 +95,7 @@ def _check_experts(row: Any, experts: int, where: str) -> None:
         raise InputError(f"{where} has no slot for expert {missing[0]}")
 
 
-def _tensorrt_llm(path: Path) -> _Stored:
+def _tensorrt_llm(path: Path) -> PlacementFile:
     document = read_yaml(path)
     for key in ("moe_config", "load_balancer"):  # where the server's options hold it inline
         if isinstance(document.get(key), dict):
@@ -92,19 +104,19 @@ def _tensorrt_llm(path: Path) -> _Stored:
     if slots is None or not isinstance(rows, dict):
         raise InputError(f"{path} needs num_slots and initial_global_assignments")
     by_layer = {int(key) if str(key).isdecimal() else key: row for key, row in rows.items()}
-    return _Stored(by_layer, slots, document.get("ep_size"))
+    return PlacementFile(path, by_layer, slots, document.get("ep_size"))
 
 
-def _sglang(path: Path) -> _Stored:
+def _sglang(path: Path) -> PlacementFile:
     document = read_sglang(path)
     rows = document.get("physical_to_logical_map", [])
     if not length(rows):
         hint = "; give counts as eplb.load" * ("logical_count" in document)
         raise InputError(f"{path} has no physical_to_logical_map list{hint}")
-    return _Stored(dict(enumerate(rows)))
+    return PlacementFile(path, dict(enumerate(rows)))
 
 
-def _vllm(path: Path) -> _Stored:
+def _vllm(path: Path) -> PlacementFile:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             rows, ids, ranks = arrays["phys2log"], arrays["layer_ids"], arrays["world_size"].item()
@@ -112,4 +124,4 @@ def _vllm(path: Path) -> _Stored:
         raise unreadable(path, error, "an npz of phys2log, layer_ids and world_size") from None
     if rows.ndim != 2 or ids.shape != rows.shape[:1] or len(np.unique(ids)) != len(ids):
         raise InputError(f"{path} needs a different entry in layer_ids for each row of phys2log")
-    return _Stored(dict(zip(ids.tolist(), rows, strict=True)), ranks=ranks)
+    return PlacementFile(path, dict(zip(ids.tolist(), rows, strict=True)), stated_ranks=ranks)

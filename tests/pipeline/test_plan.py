@@ -137,6 +137,12 @@ def test_what_is_suggested_for_a_model_too_large_fits(gpus):
     assert refusal(f"{cut}{layers + 1}") is not None
 
 
+def test_a_ready_placement_does_not_hide_a_lack_of_memory():
+    rows = [[*range(512), *range(64)]] * 60
+    Path("map.json").write_text(json.dumps({"physical_to_logical_map": rows}))
+    assert "too large for memory" in refusal("model=qwen3_5_397b eplb.placement=map.json")
+
+
 def test_the_download_and_the_conversion_share_a_disk(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=80e9))
     assert refusal("model=qwen3_5_35b stages=[record]") is None

@@ -18,7 +18,7 @@ YAML = {
 
 
 def read(path):
-    return read_placement(path, layers=2, experts=3, ranks=2).experts.tolist()
+    return read_placement(path).fit(layers=2, experts=3, ranks=2).experts.tolist()
 
 
 def test_each_engine_gets_only_its_own_keys_and_all_read_back(tmp_path):
