@@ -51,7 +51,7 @@ class PlacementFile:
 
     path: Path
     rows: dict[Any, Any]  # by layer
-    stated_slots: object = None  # not every layout has these two
+    stated_slots: int | None = None  # not every layout has these two
     stated_ranks: object = None
 
     @property
@@ -68,7 +68,7 @@ class PlacementFile:
         expected = slots if self.stated_slots is None else self.stated_slots
         for layer, row in enumerate(rows):
             if length(row) != expected:
-                raise InputError(f"{path}: layer {layer} has {length(row)} slots, not {expected!r}")
+                raise InputError(f"{path}: layer {layer} has {length(row)} slots, not {expected}")
             _check_experts(row, experts, f"{path}: layer {layer}")
         if slots % ranks:
             raise InputError(f"{path} has {slots} slots, which do not divide among {ranks} ranks")
@@ -103,6 +103,8 @@ def _tensorrt_llm(path: Path) -> PlacementFile:
     slots, rows = document.get("num_slots"), document.get("initial_global_assignments")
     if slots is None or not isinstance(rows, dict):
         raise InputError(f"{path} needs num_slots and initial_global_assignments")
+    if type(slots) is not int:
+        raise InputError(f"{path}: num_slots is {slots!r}, which is not a whole number")
     by_layer = {int(key) if str(key).isdecimal() else key: row for key, row in rows.items()}
     return PlacementFile(path, by_layer, slots, document.get("ep_size"))
 

@@ -63,6 +63,7 @@ def test_a_placement_that_does_not_fit(tmp_path, name, rows, message):
     ("name", "content", "message"),
     [
         ("a.yaml", YAML | {"num_slots": None}, "needs num_slots"),
+        ("a.yaml", YAML | {"num_slots": "4"}, "not a whole number"),
         ("a.yaml", YAML | {"num_slots": 6}, "layer 0 has 4 slots, not 6"),
         ("a.yaml", YAML | {"ep_size": 4}, "made for 4 ranks, but ranks=2"),
         ("a.json", {"physical_to_logical_map": [ROWS[0], [0, 1, 2]]}, "layer 1 has 3 slots"),
