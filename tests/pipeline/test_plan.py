@@ -137,6 +137,12 @@ def test_what_is_suggested_for_a_model_too_large_fits(gpus):
     assert refusal(f"{cut}{layers + 1}") is not None
 
 
+def test_a_ready_placement_does_not_hide_a_lack_of_memory():
+    rows = [[*range(512), *range(64)]] * 60
+    Path("map.json").write_text(json.dumps({"physical_to_logical_map": rows}))
+    assert "too large for memory" in refusal("model=qwen3_5_397b eplb.placement=map.json")
+
+
 def test_the_download_and_the_conversion_share_a_disk(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=80e9))
     assert refusal("model=qwen3_5_35b stages=[record]") is None
@@ -147,6 +153,8 @@ def test_the_download_and_the_conversion_share_a_disk(monkeypatch):
     ("change", "rerun"),
     [
         ("eplb=none", {"infer"}),
+        ("eplb=online", {"place", "infer"}),
+        ("eplb=online eplb.layer_updates_per_iter=0", set()),
         ("ranks=1", {"place", "infer"}),
         ("quant=bf16", {"infer"}),
         ("engine.dtype=float32", {"infer"}),
@@ -196,6 +204,8 @@ def test_a_hub_checkpoint_is_keyed_by_its_commit(saved):
         ("stages=[bnech]", "bnech is not one of"),
         ("stages=[]", "stages is empty"),
         ("ranks=0", "ranks=0"),
+        ("eplb=online eplb.layer_updates_per_iter=-1", "layer_updates_per_iter=-1 must be"),
+        ("eplb=static eplb.placement=absent.npz", "absent.npz: No such file"),
         ("model.weights=rand", "rand is not one of"),
         ("model.layers=3", "cannot keep 3 layers"),
         ("model.path=null", "set model.path"),
