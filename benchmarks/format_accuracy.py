@@ -50,7 +50,7 @@ def launch(row: str, data: Path, workdir: Path, limit: int) -> dict[str, Any]:
         paths |= {"workdir": workdir, "summary": summary}
         overrides = [*ROWS[row], *(f"{key}='{path}'" for key, path in paths.items())]
         overrides += ["stages=[gsm8k]", "ranks=1", "eplb=none", f"gsm8k.limit={limit}"]
-        overrides += [f"record.tokens={CALIBRATION_TOKENS}"]
+        overrides += [f"record.tokens={CALIBRATION_TOKENS}", "engine.cache_tokens=65536"]
         subprocess.run([sys.executable, LAUNCH, *overrides], check=True, stdout=sys.stderr)
         return json.loads(summary.read_text())["stages"]
 

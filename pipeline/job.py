@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from bringup.errors import InputError
+from bringup.pipeline import rebalancing
 from bringup.pipeline.plan import Step
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context
@@ -88,6 +89,8 @@ class Job:
                 if step.stage.needs == "engine":
                     info = engine().info
                     precision = {"activations": info.activations, "kv_cache": info.kv_dtype}
+                    metrics |= rebalancing.report(engine().rounds, self.setup, context.dir)
+                    engine().rounds.clear()
                 result.publish(metrics, time.monotonic() - start, **precision)
             finally:
                 result.discard()

@@ -94,7 +94,13 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
             parts.append(measured_on)
         if stage.needs == "engine":
             engine = replace(config.engine, device=setup.device)
-            parts += [engine, setup.source_key, setup.formats, setup.ranks]
+            parts += [
+                engine,
+                setup.source_key,
+                setup.formats,
+                setup.ranks,
+                setup.eplb.window_tokens,
+            ]
         step.key = digest(parts if stage.cacheable else run_name)
         step.result = store.result(step.name, step.key, stage.resumable)
         if manifest := step.result.read():
@@ -140,7 +146,8 @@ def _engine(config: Config, setup: Setup) -> EngineConfig:
         model = replace(model, weights=replace(model.weights, formats=setup.formats))
     settings = asdict(replace(config.engine, device=setup.device))
     del settings["name"]
-    return EngineConfig(model, setup.ranks, **settings)
+    online = {key: getattr(config.eplb, key) for key in ("layer_updates_per_iter", "window_tokens")}
+    return EngineConfig(model, setup.ranks, **settings, **online)
 
 
 def _code_hash(store: Store) -> str:

@@ -12,6 +12,7 @@ from bringup.pipeline.fit import gib, rank_bytes
 from bringup.pipeline.plan import Plan, Step
 
 COLOURS = {"done": "green", "cached": "cyan", "skipped": "dim", "failed": "red", "planned": ""}
+SHOWN = ("eplb_balance", "eplb_slots_moved")  # for any stage that has them
 
 
 class Display:
@@ -65,6 +66,7 @@ class Display:
         table = Table("stage", "status", "seconds", "results", "KEY", box=None, pad_edge=False)
         for step in plan.steps:
             names = [name for name in step.stage.headline if name in step.metrics] or step.metrics
+            names = [*names, *(name for name in SHOWN if name in step.metrics.keys() - names)]
             results = "\n".join(f"{name} {_number(step.metrics[name])}" for name in names)
             folder = step.dir.name if step.manifest else ""
             note = step.note.partition("\n")[0]

@@ -39,11 +39,17 @@ class Eplb:
     nodes: int = 1
     groups: int | None = None  # of experts, each kept on one node
     layer_updates_per_iter: int = 0  # above 0, the engine rebalances while serving
+    window_tokens: int = EngineConfig.window_tokens
 
     def __post_init__(self) -> None:
         if self.name not in ("none", "static", "online"):
             raise InputError(f"eplb.name is {self.name!r}; supported: none, static, online")
-        for name, least in ("nodes", 1), ("groups", 1), ("layer_updates_per_iter", 0):
+        for name, least in (
+            ("nodes", 1),
+            ("groups", 1),
+            ("layer_updates_per_iter", 0),
+            ("window_tokens", 1),
+        ):
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"eplb.{name}={value} must be at least {least}")
         changed = [key.name for key in fields(self) if getattr(self, key.name) != key.default]

@@ -20,6 +20,7 @@ from bringup.pipeline.config import Config
 from bringup.pipeline.job import is_alive
 from bringup.pipeline.machine import environment
 from bringup.pipeline.plan import Plan, Step
+from bringup.pipeline.rebalancing import SERIES
 from bringup.pipeline.store import locked
 
 SMALL_FILE = 2**20
@@ -83,11 +84,19 @@ class Tracker:
                     folder = str(Path(step.name, name).parent)
                     self.client.log_artifact(self.run_id, str(step.dir / name), folder)
         prefix = step.stage.label() or step.name
-        values = {re.sub(r"[^\w./ -]", "_", key): value for key, value in values.items()}
+        points = {key: [(0, value)] for key, value in values.items()}
+        if step.manifest and SERIES in step.manifest.files:
+            stored = json.loads((step.dir / SERIES).read_text())
+            for key, series in stored["series"].items():
+                points[key] = list(zip(stored["steps"], series, strict=True))
         now = int(time.time() * 1000)
         self.client.log_batch(
             self.run_id,
-            metrics=[Metric(f"{prefix}/{key}", value, now, 0) for key, value in values.items()],
+            metrics=[
+                Metric(re.sub(r"[^\w./ -]", "_", f"{prefix}/{key}"), value, now, at)
+                for key, series in points.items()
+                for at, value in series
+            ],
             tags=[RunTag(f"{step.name}/{key}", value) for key, value in tags.items() if value],
         )
 

@@ -26,6 +26,12 @@ def checkpoint_bytes(architecture: Architecture, formats: Mapping[str, str]) -> 
     return _total(architecture, architecture.moe.experts, lambda weight: _stored(weight, formats))
 
 
+def expert_bytes(architecture: Architecture, formats: Mapping[str, str]) -> int:
+    """Of one routed expert on disk."""
+    mlp = architecture.moe.expert(architecture.layer_name(0), architecture.hidden_size, 0)
+    return sum(_stored(weight, formats) for weight in mlp)
+
+
 def _total(architecture: Architecture, experts: int, size: Callable[[Weight], int]) -> int:
     return sum(
         size(weight) * (experts if weight.kind == "expert" else 1)

@@ -13,15 +13,14 @@ from bringup.kernels.tiles import sum_terms
 def dispatch(x: Rows, routes: Routes, widest: int, link: Link) -> tuple[Rows, Routes]:
     """All ranks' [widest x ranks] rows. Only those with a route to this rank hold anything."""
     sizes, cells = link.sizes, link.cells
-    if x.fp8:
-        payload = x.fp8[0], cells.codes, x.fp8[1], cells.scales
-    else:
-        payload = x.values, cells.values, None, None
+    payload = (x.fp8[0], cells.codes) if x.fp8 else (x.values, cells.values)
+    scales = (x.fp8[1], cells.scales) if x.fp8 else (None, None)
     groups = link.mailbox.scales.shape[2]
     launch(
         _dispatch,
         (widest,),
         *payload,
+        *scales,
         routes.slots,
         cells.slots,
         routes.weights,

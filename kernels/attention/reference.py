@@ -17,13 +17,16 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         q, gate = q[:, 0::2], q[:, 1::2]
     if heads.norms:
         q, k = rms_norm(q, heads.norms[0]), rms_norm(k, heads.norms[1])
-    q, k = (_rotate(x, heads.rotary[batch.positions]).to(qkv.dtype) for x in (q, k))
+    rotary = heads.rotary.index_select(0, batch.positions)
+    q, k = (_rotate(x, rotary).to(qkv.dtype) for x in (q, k))
 
     live = batch.slots >= 0
     positions = batch.positions[live]
-    pages = batch.pages[batch.slots[live], positions // PAGE]
+    places = batch.pages[batch.slots[live], positions // PAGE].long() * PAGE + positions % PAGE
+    written = live.nonzero()[:, 0]
     for store, new in zip(cache, (k, v), strict=True):
-        store[:, pages, positions % PAGE] = new[live].transpose(0, 1)
+        for head, held in enumerate(store.flatten(1, 2)):  # whole rows copy much faster
+            held.index_copy_(0, places, new[:, head].index_select(0, written))
 
     out = torch.zeros_like(q)
     for slot, rows, position in runs(batch):
@@ -38,8 +41,12 @@ def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
     """x: [rows, heads, head size]. rotary: [rows, 2, pairs]."""
     cos, sin = rotary[:, :1], rotary[:, 1:]
     pairs = rotary.shape[2]
-    first, second, rest = x.float().tensor_split((pairs, 2 * pairs), dim=2)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=2)
+    out = x.to(torch.float32, copy=True)
+    first, second, _ = out.tensor_split((pairs, 2 * pairs), dim=2)
+    turned = first * sin
+    first.mul_(cos).addcmul_(second, sin, value=-1)
+    second.mul_(cos).add_(turned)
+    return out
 
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -10,9 +11,9 @@ from bringup.kernels.terms import Terms
 
 def add_norm(residual: Tensor, branches: Sequence[Terms], norm: Norm) -> tuple[Tensor, Rows]:
     """The new residual stream, and its normalised form. All are [rows, hidden]."""
-    total = residual.float()
+    total = residual.to(torch.float32, copy=True)
     for branch in branches:
-        total = total.add(branch.total(), alpha=norm.branch_scale)
+        total.add_(branch.total(), alpha=norm.branch_scale)
     return total.to(residual.dtype), Rows(rms_norm(total, norm).to(residual.dtype))
 
 

@@ -4,6 +4,7 @@ It works on a few layers at a time. Every rank sums the same counts and makes th
 all switch in the first step that finds all of them ready.
 """
 
+import copy
 import itertools
 import time
 from collections.abc import Sequence
@@ -15,7 +16,6 @@ import torch
 from torch import Tensor
 
 from bringup.runtime.config import EngineConfig
-from bringup.runtime.eplb.placement import Placement
 from bringup.runtime.eplb.planner import balance, replan
 from bringup.runtime.layers.moe import Change, Moe
 from bringup.runtime.parallel.group import Group
@@ -33,7 +33,7 @@ class Rebalancer:
     def __init__(self, moes: Sequence[Moe], config: EngineConfig, group: Group) -> None:
         self.rounds: list[Round] = []  # for the caller to take
         self._moes, self._config, self._sum = moes, config, group.background_sum()
-        self._live = moes[0].exchange.placement.experts.copy()
+        self._live = copy.deepcopy(moes[0].exchange.placement)
         self._history = np.zeros((len(moes), config.model.architecture.moe.experts))
         layers, count = range(len(moes)), config.layer_updates_per_iter
         self._turns = itertools.cycle(layers[first : first + count] for first in layers[::count])
@@ -81,8 +81,7 @@ class Rebalancer:
         self._doing = f"summing the load of layer {layers[0]}"
         if copied:  # so the last switch is over too, and its weights' memory may be used again
             copied.synchronize()
-        fresh, ranks = self._sum(counts).numpy(), self._config.ranks
-        live = Placement(self._live[layers], ranks)
+        fresh, live = self._sum(counts).numpy(), self._live.of_layers(list(layers))
         wanted = replan(self._recent_load(layers, fresh), live).experts
         changes = {}
         for layer, old, new in zip(layers, live.experts, wanted, strict=True):
@@ -103,8 +102,8 @@ class Rebalancer:
     def _switch(self, update: _Update) -> None:
         for layer, change in update.changes.items():
             self._moes[layer].apply(change)
-        self._moved += int((self._live[update.layers] != update.wanted).sum())
-        self._live[update.layers] = update.wanted
+        self._moved += int((self._live.experts[update.layers] != update.wanted).sum())
+        self._live.experts[update.layers] = update.wanted
         self._balances += update.balances
         if update.layers.stop == len(self._moes) and self._balances:
             self.rounds.append(Round(self._steps, float(np.mean(self._balances)), self._moved))

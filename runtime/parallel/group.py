@@ -45,6 +45,7 @@ class Group:
         """A sum of host tensors over the ranks, on connections that another thread may use."""
         beacon.enter("opening a second group")
         group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        assert isinstance(group, dist.ProcessGroup)
 
         def total(values: Tensor) -> Tensor:
             dist.all_reduce(values, group=group)
