@@ -37,10 +37,11 @@ def sum_terms(Values, Weights, row, columns, TERMS: tl.constexpr, HIDDEN: tl.con
     """These columns of one row of a `Terms`, in fp32."""
     total = tl.zeros(columns.shape, tl.float32)
     for term in tl.static_range(TERMS):
-        at, weight = row * TERMS + term, 1.0
+        at, weight, width = row * TERMS + term, 1.0, HIDDEN
         if Weights is not None:
             weight = tl.load(Weights + at)
-        values = tl.load(Values + at * HIDDEN + columns, (columns < HIDDEN) & (weight != 0), 0.0)
+            width = tl.where(weight != 0, HIDDEN, 0)
+        values = tl.load(Values + at * HIDDEN + columns, columns < width, 0.0)
         total += values.to(tl.float32) * weight
     return total
 

@@ -25,7 +25,8 @@ FAULTS = {
     "raise": lambda: 1 / 0,
     "refuse": lambda: refuse("no room for the cache"),
     "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "hang": lambda: ctypes.PyDLL(None).sleep(600),  # in C, and holding the GIL
+    "freeze": lambda: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(600)),
+    "hang": lambda: [ctypes.PyDLL(None).sleep(600) for _ in range(9)],  # in C, and holding the GIL
 }
 
 
@@ -36,7 +37,18 @@ def refuse(reason):
 class FakeRank:
     """Its activity counts the steps that had work, and the tokens that it made."""
 
-    def __init__(self, config, index, rendezvous, progress, fault=None, when=None, pause=0.001):
+    def __init__(
+        self,
+        config,
+        index,
+        rendezvous,
+        progress,
+        fault=None,
+        when=None,
+        pause=0.001,
+        lockstep=False,
+    ):
+        self.lockstep = lockstep
         self.fault = FAULTS[fault] if fault and index == config.ranks - 1 else lambda: None
         if when == "load":
             self.fault()
@@ -57,6 +69,10 @@ class FakeRank:
         if self.idle:
             return []
         self.fault()
+        if self.lockstep:  # as if it were ahead of its peers, and waiting for them
+            for _ in range(1000):
+                beacon.enter("dispatch")
+            time.sleep(600)
         time.sleep(self.pause)
         tokens = []
         for request_id, (sampling, source) in self.running.items():
@@ -81,8 +97,8 @@ class FakeRank:
         pass
 
 
-def fake_engine(ranks=1, model=RANDOM, max_length=MAX_LENGTH, **behaviour):
-    config = EngineConfig(model, ranks, max_length=max_length)
+def fake_engine(ranks=1, model=RANDOM, max_length=MAX_LENGTH, stall_seconds=120, **behaviour):
+    config = EngineConfig(model, ranks, max_length=max_length, stall_seconds=stall_seconds)
     return Engine(config, load=partial(FakeRank, **behaviour))
 
 

@@ -1,11 +1,18 @@
 """Runs requests on a real rank, and keeps the logits of every position."""
 
+import pickle
 from collections import defaultdict
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
+import torch.multiprocessing as mp
 
+from bringup.runtime.eplb import online
+from bringup.runtime.eplb.planner import plan
+from bringup.runtime.layers.moe import Moe
 from bringup.runtime.model import Model
 from bringup.runtime.rank import Rank
 from bringup.runtime.request import Request, Sampling
@@ -23,10 +30,40 @@ def random_prompts(lengths, vocab_size, seed=0):
     return [torch.randint(vocab_size, (n,), generator=generator).tolist() for n in lengths]
 
 
+@contextmanager
+def restless():
+    """Online EPLB shuffles its layers before every step. Yields a list of the changes made."""
+    rng, apply, changes = np.random.default_rng(0), Moe.apply, []
+
+    def shuffle(load, live):
+        return plan(rng.zipf(1.5, load.shape), live.experts.shape[1], live.ranks)
+
+    def watched_apply(self, change):
+        changes.append(change.slots)
+        apply(self, change)
+
+    with (
+        patch.object(online, "replan", shuffle),
+        patch.object(online.Rebalancer, "is_busy", lambda self: False),  # so steps wait for it
+        patch.object(Moe, "apply", watched_apply),
+    ):
+        yield changes
+
+
+def on_ranks(work, ranks, folder, *args):
+    """What `work(index, folder, *args)` returns in each of so many processes."""
+    mp.spawn(_keep_result, (work, folder, args), nprocs=ranks)
+    return [pickle.loads((folder / f"result{index}").read_bytes()) for index in range(ranks)]
+
+
+def _keep_result(index, work, folder, args):
+    (folder / f"result{index}").write_bytes(pickle.dumps(work(index, folder, *args)))
+
+
 def trace(config, prompts, new_tokens, index=0, rendezvous=None):
     shape = (config.max_step_tokens, config.model.architecture.hidden_size)
     latest = torch.zeros(shape, dtype=getattr(torch, config.dtype), device=config.device)
-    forward, plan, works = Model.__call__, Scheduler.plan, []
+    forward, plan_step, works = Model.__call__, Scheduler.plan, []
 
     def watched_forward(self, *args):
         states = forward(self, *args)
@@ -34,7 +71,7 @@ def trace(config, prompts, new_tokens, index=0, rendezvous=None):
         return states
 
     def watched_plan(self):
-        planned = plan(self)
+        planned = plan_step(self)
         works[:] = planned.decodes + planned.prefills
         return planned
 
@@ -57,7 +94,5 @@ def trace(config, prompts, new_tokens, index=0, rendezvous=None):
                 prefills[sequence.request.id] += start == 0
                 states[sequence.request.id].update({start + i: next(rows) for i in range(count)})
     rank.close()
-    return [
-        Trace(own, rank.model.logits(torch.stack([*states[number].values()])), prefills[number])
-        for number, own in enumerate(tokens)
-    ]
+    logits = [rank.model.logits(torch.stack([*states[n].values()])) for n in range(len(tokens))]
+    return [Trace(own, logits[number], prefills[number]) for number, own in enumerate(tokens)]

@@ -82,6 +82,12 @@ def _pointer(addresses, Like):
     return addresses.to(tl.pointer_type(Like.dtype.element_ty))
 
 
+@triton.jit
+def _row_pointer(address, Like):
+    """The hint gives 16-byte stores. On the result of `_pointer`, inlining would drop it."""
+    return tl.multiple_of(address.to(tl.pointer_type(Like.dtype.element_ty)), 16)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _dispatch(
     X, XCells, Scales, ScaleCells, Slots, SlotCells, Weights, WeightCells, Sent, count,
@@ -111,7 +117,7 @@ def _dispatch(
 
     peer = tl.max(owners)
     while peer >= 0:
-        cell = tl.multiple_of(_pointer(tl.load(XCells + peer), X), 16)
+        cell = _row_pointer(tl.load(XCells + peer), X)
         tl.store(cell + row * RANKS * HIDDEN + columns, x, columns < HIDDEN)
         if Scales is not None:
             scale_cell = _pointer(tl.load(ScaleCells + peer), Scales)
@@ -127,7 +133,7 @@ def _combine(
 ):  # fmt: skip
     await_inputs(PDL)
     row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
-    cell = tl.multiple_of(_pointer(tl.load(Cells + row % RANKS), Results), 16)
+    cell = _row_pointer(tl.load(Cells + row % RANKS), Results)
     if tl.max((tl.load(Weights + row * TERMS + places, places < TERMS, 0.0) != 0).to(tl.int32)):
         for start in range(0, HIDDEN, BLOCK):
             columns = start + tl.arange(0, BLOCK)
@@ -147,7 +153,7 @@ def _meet(
     theirs = _pointer(tl.load(Cells + peers, real), Flags)
     tl.atomic_xchg(theirs, meeting + tl.zeros_like(peers), real, sem="release", scope="sys")
     deadline, late, waiting = globaltimer() + patience, real, 1
-    while waiting:
+    while waiting > 0:
         late = real & (tl.atomic_add(Flags + peers, 0, real, sem="acquire", scope="sys") < meeting)
         waiting = tl.max((late & (globaltimer() < deadline)).to(tl.int32))
     tl.store(Clock, meeting)

@@ -82,6 +82,7 @@ class Rebalancer:
         if copied:  # so the last switch is over too, and its weights' memory may be used again
             copied.synchronize()
         fresh, live = self._sum(counts).numpy(), self._live.of_layers(list(layers))
+        self._doing = f"planning layer {layers[0]}"
         wanted = replan(self._recent_load(layers, fresh), live).experts
         changes = {}
         for layer, old, new in zip(layers, live.experts, wanted, strict=True):

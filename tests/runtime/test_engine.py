@@ -118,6 +118,23 @@ def test_a_failed_rank_fails_every_request(fault, when, error, message, no_stray
         engine.generate([Query([1])])
 
 
+@pytest.mark.parametrize("fault", ["hang", "freeze"])
+def test_a_stalled_rank_is_named_with_every_ranks_stack(fault, no_stray_process):
+    engine = fake_engine(2, fault=fault, stall_seconds=1, lockstep=True)
+    message = "stalled for 1 s: rank 1 in planning a step; waiting: rank 0 in dispatch"
+    with pytest.raises(EngineError, match=message) as failure, engine:
+        engine.generate([Query([1], LONG)] * 2)
+    first, second = failure.value.__notes__[0].split("rank 1, last in planning a step")
+    assert "rank 0, last in dispatch" in first
+    assert "fake_rank.py" in first and "fake_rank.py" in second
+
+
+def test_idle_ranks_are_no_stall(no_stray_process):
+    with fake_engine(2, stall_seconds=1) as engine:
+        engine.run(asyncio.sleep(2.5))
+        assert engine.generate([Query([1], Sampling(2))])[0].tokens == [1, 1]
+
+
 def test_a_missing_tokenizer_stops_the_loading_ranks(tmp_path, no_stray_process):
     engine = fake_engine(model=replace(RANDOM, weights=tmp_path), fault="hang", when="load")
     with pytest.raises(InputError, match="tokenizer"), engine:

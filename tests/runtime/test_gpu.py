@@ -1,15 +1,19 @@
 """Whole models on the Triton path, at full width, against transformers. Weights are random."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
+from bringup.runtime.eplb.planner import plan
 from bringup.runtime.models import describe
 from tests.checkpoints import architecture_of
 from tests.kernels.harness import needs_gpu
 from tests.tiny import FAMILIES, granite_config, qwen3_5_config, randomize
-from tests.tracing import random_prompts, trace
+from tests.tracing import on_ranks, random_prompts, restless, trace
 
 pytestmark = needs_gpu
 ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
@@ -89,3 +93,31 @@ def test_quantised_models_match_the_references(experts):
     error = relative_error(*([each.logits for each in traces] for traces in (ours, exact)))
     print(f"{experts} experts: {error:.4f}")
     assert error < 0.02
+
+
+def _trace_restlessly(index, folder, configs):
+    results = []
+    for number, config in enumerate(configs):
+        prompts = PROMPTS[:7][index::3] * (index < 3)  # the last rank has no requests
+        with restless() as switches:
+            results.append(trace(config, prompts, 12, index, folder / f"rendezvous{number}"))
+        assert len(switches) > 10
+    return results
+
+
+def test_four_ranks_on_one_gpu_that_rebalance_at_every_step_match_one_rank(tmp_path):
+    """Through the one-sided exchange, in CUDA graphs and outside them."""
+    model = describe(FULL_WIDTH["qwen3_5"]().to_dict())
+    model = replace(model, mixers=model.mixers[2:], moe=replace(model.moe, experts=32))
+    formats = [{"expert": name, "projection": "fp8"} for name in ("bf16", "fp8", "nvfp4", "mxfp4")]
+    alone = [EngineConfig(ModelSource(model, RandomWeights(0, f)), **LIMITS) for f in formats]
+    placement = plan(np.ones((model.layers, 32)), slots=40, ranks=4)
+    shared = {"ranks": 4, "placement": placement, "layer_updates_per_iter": 2, "share_gpu": True}
+    configs = [replace(config, stall_seconds=40, **shared) for config in alone]
+    by_rank = on_ranks(_trace_restlessly, 4, tmp_path, configs)
+    for config, *results in zip(alone, *by_rank, strict=True):
+        ours = [each for traces in results for each in traces]
+        exact = trace(config, [each.tokens[:-1] for each in ours], new_tokens=1)
+        error = relative_error(*([each.logits for each in traces] for traces in (ours, exact)))
+        print(f"{config.model.weights.formats['expert']} on four ranks: {error:.4f}")
+        assert error < 0.02

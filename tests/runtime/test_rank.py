@@ -1,12 +1,10 @@
 """Whole models in fp32 against transformers."""
 
-import pickle
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-import torch.multiprocessing as mp
 
 from bringup.errors import InputError
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
@@ -15,7 +13,7 @@ from bringup.runtime.rank import Rank
 from bringup.runtime.request import Request, Sampling
 from tests.checkpoints import FP8, architecture_of, rewrite
 from tests.tiny import END
-from tests.tracing import random_prompts, trace
+from tests.tracing import on_ranks, random_prompts, trace
 
 PROMPTS = random_prompts([1, 2, 70, 131, 5], END)
 SPLITS = {"whole": 512, "chunked": 65, "at_chunks": 64, "odd": 7, "token_by_token": 1}
@@ -41,13 +39,12 @@ def test_logits_match_transformers(saved, layout, split):
     assert_matches(trace(config, PROMPTS, new_tokens=5), saved.model)
 
 
-def _trace_on_rank(index, configs, folder):
+def _trace_on_rank(index, folder, configs):
     prompts = PROMPTS[index::2]  # unequal, so one rank goes on serving the other's tokens
-    traces = [
+    return [
         trace(config, prompts, 5, index, folder / f"rendezvous{number}")
         for number, config in enumerate(configs)
     ]
-    (folder / f"rank{index}").write_bytes(pickle.dumps(traces))
 
 
 def test_two_ranks_match_transformers(qwen, granite, tmp_path):
@@ -60,9 +57,7 @@ def test_two_ranks_match_transformers(qwen, granite, tmp_path):
                 settings = {"placement": placement, "max_step_tokens": SPLITS[split]}
                 configs.append(config_of(folder, ranks=2, **settings))
                 oracles.append(saved.model)
-    mp.spawn(_trace_on_rank, (configs, tmp_path), nprocs=2)
-    for index in range(2):
-        results = pickle.loads((tmp_path / f"rank{index}").read_bytes())
+    for results in on_ranks(_trace_on_rank, 2, tmp_path, configs):
         for traces, oracle in zip(results, oracles, strict=True):
             assert_matches(traces, oracle)
 
