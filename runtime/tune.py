@@ -1,5 +1,8 @@
 """Finds launch settings for every op of a model that has some."""
 
+import heapq
+import statistics
+import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -28,25 +31,28 @@ class Target:
 
 @torch.inference_mode()
 def tune(
-    target: Target, token_counts: Collection[int], path: Path, progress: Progress
+    target: Target, token_counts: Collection[int], seconds: float, path: Path, progress: Progress
 ) -> dict[str, float]:
-    """Writes the table, and returns default and tuned times."""
+    """Writes the table, and returns the times. Small counts go first, in case time runs out."""
     torch.manual_seed(0)
-    ops = list(_problems(target))
+    deadline, ops = time.monotonic() + seconds, list(_problems(target))
     table = Table(gpu=torch.cuda.get_device_name(), triton=version("triton"))
-    metrics, gains = {}, []
-    for done, op in enumerate(ops):
-        winner = None
-        for index, problem in enumerate(p for p in op if p.tokens in token_counts):
-            winner, default_us, tuned_us = search(problem, winner)
-            table.entries.setdefault(problem.key, {})[problem.tokens] = winner
-            name = problem.key.replace("=", "").replace(" ", "_")
-            metrics[f"{name}.{problem.tokens}.default_us"] = default_us
-            metrics[f"{name}.{problem.tokens}.tuned_us"] = tuned_us
-            gains.append(default_us / tuned_us)
-            progress(done * len(token_counts) + index + 1, len(ops) * len(token_counts))
+    counts, metrics, gains, untuned = sorted(token_counts), {}, [], 0
+    for problem in heapq.merge(*ops, key=lambda problem: problem.tokens):
+        if problem.tokens not in counts:
+            continue
+        if gains and time.monotonic() > deadline:
+            untuned += 1
+            continue
+        progress(counts.index(problem.tokens), len(counts))
+        tuned = table.entries.setdefault(problem.key, {})
+        outcome = search(problem, hint=next(reversed(tuned.values()), None))
+        tuned[problem.tokens] = outcome.settings
+        name = f"{problem.key.replace('=', '').replace(' ', '_')}.{problem.tokens}"
+        metrics |= {f"{name}.default_us": outcome.default_us, f"{name}.tuned_us": outcome.tuned_us}
+        gains.append(outcome.default_us / outcome.tuned_us)
     table.save(path)
-    return {"mean_speedup": float(np.exp(np.log(gains).mean()))} | metrics
+    return {"mean_speedup": statistics.geometric_mean(gains), "untuned": untuned} | metrics
 
 
 def _problems(target: Target) -> Iterator[Iterator[Problem]]:

@@ -20,14 +20,17 @@ class Tune(Stage):
     needs = "device"
     measures = True
     reads_weights = False
-    headline = ("mean_speedup",)
+    headline = ("mean_speedup", "untuned")
 
     tokens: list[int] = field(default_factory=lambda: list(TOKEN_COUNTS))  # others keep defaults
+    budget_minutes: float = 3.0  # no search starts after this
 
     def skip(self, setup: Setup) -> str | None:
         return None if setup.device == "cuda" else "the ranks are on CPU, and tuning needs a GPU"
 
     def check(self, setup: Setup) -> None:
+        if not self.budget_minutes > 0:
+            raise InputError(f"tune.budget_minutes={self.budget_minutes} must be above 0")
         if not self.tokens or not set(self.tokens) <= set(TOKEN_COUNTS):
             raise InputError(f"tune.tokens={self.tokens} must be some of {list(TOKEN_COUNTS)}")
 
@@ -44,7 +47,8 @@ class Tune(Stage):
         load = json.loads((context.inputs["record"] / "load.json").read_text())["logical_count"]
         shape = setup.architecture, setup.formats, setup.slots_per_rank, setup.ranks
         target = Target(*shape, np.array(load))
-        return tune(target, set(self.tokens), context.dir / TABLE, context.progress)
+        seconds = 60 * self.budget_minutes
+        return tune(target, set(self.tokens), seconds, context.dir / TABLE, context.progress)
 
     def configure(self, engine: EngineConfig, result: Path) -> EngineConfig:
         return replace(engine, launch_table=result / TABLE)

@@ -109,7 +109,7 @@ def _both(index, folder, config):
 
 @pytest.fixture(scope="module")
 def two_ranks(granite, tmp_path_factory):
-    placement = Placement(np.array([[*range(6), *range(4, 10)]] * 2), ranks=2)
+    placement = Placement(np.array([[*range(7), *range(3, 10)]] * 2), ranks=2)
     settings = {"placement": placement, "layer_updates_per_iter": 1, "window_tokens": 64}
     config = config_of(granite.fused, ranks=2, **settings)
     return list(zip(*on_ranks(_both, 2, tmp_path_factory.mktemp("two"), config), strict=True))
