@@ -37,7 +37,9 @@ def tune(
     torch.manual_seed(0)
     deadline, ops = time.monotonic() + seconds, list(_problems(target))
     table = Table(gpu=torch.cuda.get_device_name(), triton=version("triton"))
-    counts, metrics, gains, untuned = sorted(token_counts), {}, [], 0
+    counts, untuned = sorted(token_counts), 0
+    metrics: dict[str, float] = {}
+    gains: list[float] = []
     for problem in heapq.merge(*ops, key=lambda problem: problem.tokens):
         if problem.tokens not in counts:
             continue

@@ -29,7 +29,7 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
     queries = qkv.new_empty(rows, heads.count * size)
     # The prefill kernel has no registers to spare for quantising.
     with_fp8 = heads.fp8_output and size % tiles.GROUP.value == 0 and not len(batch.chunks)
-    out = empty_rows(*queries.shape, qkv, with_fp8)
+    out = empty_rows(rows, heads.count * size, qkv, with_fp8)
     gates = qkv if heads.gated else None
     scale = heads.scale * _LOG2_E
 

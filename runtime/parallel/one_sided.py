@@ -54,7 +54,8 @@ def are_linked(gpus: int) -> bool:
 def connect(sizes: Sizes, seconds: float) -> Link:
     """Every rank of the process group calls this, on its own current device."""
     beacon.enter("mapping the peers' memory")
-    memory = symmetric.empty(sizes.mailbox_bytes, dtype=torch.uint8, device="cuda").zero_()
+    device = torch.device("cuda", torch.cuda.current_device())
+    memory = symmetric.empty(sizes.mailbox_bytes, dtype=torch.uint8, device=device).zero_()
     assert dist.group.WORLD
     handle, rank = symmetric.rendezvous(memory, dist.group.WORLD), dist.get_rank()
     buffers = (handle.get_buffer(peer, memory.shape, memory.dtype) for peer in range(sizes.ranks))
