@@ -150,6 +150,18 @@ def test_nvfp4_is_calibrated_converted_and_run_as_it_will_be_served(launcher):
     assert 0.075 < logged.metrics["convert/relative_error/model.layers.1"] < 0.085
 
 
+def test_online_rebalancing_reaches_mlflow_as_series(launcher):
+    settings = ["ranks=2", "quant=bf16", "eplb=online", "eplb.window_tokens=1"]
+    infer = launcher.run("stages=[infer]", *settings)["infer"]
+    stored = json.loads(Path(infer["dir"], "series.json").read_text())
+    run = launcher.runs()[0].info.run_id
+    for name in ("eplb_balance", "eplb_slots_moved", "eplb_bytes_moved"):
+        history = launcher.client.get_metric_history(run, f"infer/{name}")
+        logged = sorted((point.step, point.value) for point in history)
+        assert logged == list(zip(stored["steps"], stored["series"][name], strict=True))
+        assert len(logged) > 1 and logged[-1][1] == infer["metrics"][name] > 0
+
+
 def test_two_launchers_share_one_result(launcher):
     settings = ["stages=[convert,record,gsm8k]", "quant=fp8", "model.weights=random"]
     both = [launcher.start(*settings, summary=f"'work dir/{i}.json'") for i in range(2)]

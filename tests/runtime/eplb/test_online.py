@@ -19,12 +19,14 @@ from bringup.runtime.eplb.planner import plan
 from bringup.runtime.eplb.replicas import replica_tables
 from bringup.runtime.layers import moe
 from bringup.runtime.rank import Rank
+from bringup.runtime.record import record
 from bringup.runtime.request import Request, Sampling
 from tests.checkpoints import MIXED, architecture_of, converted
 from tests.tiny import END
 from tests.tracing import on_ranks, random_prompts, restless, trace
 
 PROMPTS = random_prompts([1, 2, 70, 9, 5], END)
+SKEWED = [7] * 32
 ONLINE = {"layer_updates_per_iter": 2, "window_tokens": 1}
 
 
@@ -77,7 +79,7 @@ def _serve_skewed_traffic(index, folder, config):
         rank = Rank(config, index, folder / "rendezvous", lambda done, total: None)
         rounds = []
         while len(rounds) < 8:
-            rank.add(Request(len(tables), [7] * 32, Sampling(1)))
+            rank.add(Request(len(tables), SKEWED, Sampling(1)))
             rank.step()
             tables.append([block.moe.router.replicas.tolist() for block in rank.model.blocks])
             rounds += rank.take_rounds()
@@ -109,9 +111,10 @@ def _both(index, folder, config):
 
 @pytest.fixture(scope="module")
 def two_ranks(granite, tmp_path_factory):
-    placement = Placement(np.array([[*range(7), *range(3, 10)]] * 2), ranks=2)
-    settings = {"placement": placement, "layer_updates_per_iter": 1, "window_tokens": 64}
-    config = config_of(granite.fused, ranks=2, **settings)
+    config = config_of(granite.fused, ranks=2, layer_updates_per_iter=1, window_tokens=64)
+    hottest = np.argsort(-record(config.model, [SKEWED], "cpu", lambda done, total: None).load)
+    lopsided = np.hstack((hottest[:, :7], hottest[:, 3:]))  # only rank 0 has the top three
+    config = replace(config, placement=Placement(lopsided, ranks=2))
     return list(zip(*on_ranks(_both, 2, tmp_path_factory.mktemp("two"), config), strict=True))
 
 
@@ -124,7 +127,7 @@ def test_ranks_switch_in_the_same_step_however_slow_one_is(two_ranks):
 
 def test_the_balance_recovers_and_then_nothing_moves(two_ranks):
     first, *_, last = two_ranks[0][0][1]
-    assert first.balance > 1.1 and first.slots_moved > 0
+    assert first.balance > 1.9 and first.slots_moved > 0
     assert last.balance < 1.02 and last.slots_moved == 0
 
 
