@@ -148,7 +148,8 @@ def _checker(
 
 def _expert_copies(weights: Experts) -> list[Experts]:
     count = _copies_needed(weights.gate_up[0])
-    return [Experts(*([_clone(each)] for (each,) in weights)) for _ in range(count)]
+    (gate_up,), (down,) = weights.matrices
+    return [Experts([_clone(gate_up)], [_clone(down)]) for _ in range(count)]
 
 
 def _copies_needed(weight: Packed) -> int:

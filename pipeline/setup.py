@@ -8,7 +8,7 @@ from typing import Any
 
 from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture
-from bringup.runtime.checkpoint.layouts import check_recipe
+from bringup.runtime.checkpoint.layouts import check_family, check_recipe
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
 from bringup.runtime.eplb.files import PlacementFile, read_placement
 from bringup.runtime.eplb.planner import default_slots
@@ -73,6 +73,9 @@ class Setup:
     ranks: int
     device: str  # "cpu" or "cuda"
     max_length: int = EngineConfig.max_length  # of a prompt and its completion, in the engine
+
+    def __post_init__(self) -> None:
+        check_family(self.architecture, self.formats)
 
     @property
     def architecture(self) -> Architecture:

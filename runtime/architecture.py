@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from bringup.errors import InputError
 
-Kind = Literal["embedding", "head", "norm", "gate", "projection", "expert"]
+Kind = Literal["embedding", "head", "norm", "gate", "bias", "projection", "expert"]
 QUANTIZABLE = ("projection", "expert")  # a recipe gives these a format; the rest stay as stored
 
 
@@ -17,6 +17,8 @@ class FusedRows(NamedTuple):
     shape: tuple[int, int, int]  # [experts, rows, K]
     expert: int
     first_row: int
+    step: int = 1  # from one of its rows to the next
+    transposed: bool = False  # unless it is quantised, the tensor is [experts, K, rows]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,16 @@ class Weight:
     shape: tuple[int, ...]
     kind: Kind
     fused: FusedRows | None = None
+
+
+class Yarn(NamedTuple):
+    """Rotary pairs are slowed, so that a model reads further than it first learnt to."""
+
+    factor: float
+    original_length: int
+    turns: tuple[float, float]  # in that length: faster pairs are kept, slower ones fully slowed
+    whole_pairs: bool  # whether the range between those two is rounded outwards
+    magnitude: float  # of cosines and sines
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,10 @@ class AttentionSpec:
     scale: float
     gated: bool = False  # each query head is followed by as many output gates
     qk_norm: bool = False
+    yarn: Yarn | None = None
+    biased: bool = False
+    sinks: bool = False  # each head has one more logit, which attends to nothing
+    window: int | None = None  # the keys that a query sees, its own included
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -53,6 +69,10 @@ class AttentionSpec:
             "v": Weight(f"{at}.v_proj.weight", (kv, hidden), "projection"),
             "out": Weight(f"{at}.o_proj.weight", (hidden, inner), "projection"),
         }
+        if self.biased:
+            weights |= {f"{role}_bias": _bias_of(weight) for role, weight in weights.items()}
+        if self.sinks:
+            weights["sinks"] = Weight(f"{at}.sinks", (self.heads,), "bias")
         if self.qk_norm:
             for norm in ("q_norm", "k_norm"):
                 weights[norm] = Weight(f"{at}.{norm}.weight", (self.head_size,), "norm")
@@ -110,6 +130,8 @@ class MoeNames:
     fused_down: str = "mlp.experts.down_proj"
     # If set, a block FP8 checkpoint keeps its experts fused, under these two names.
     fused_quantized: tuple[str, str] | None = None
+    # As gpt-oss does: always fused, gate's and up's rows in turns, and MXFP4 as `_blocks`.
+    interleaved: bool = False
     shared: str = "mlp.shared_expert.{matrix}.weight"
     shared_gate: str = "mlp.shared_expert_gate.weight"
 
@@ -121,14 +143,23 @@ class MoeSpec:
     width: int
     shared_width: int = 0
     names: MoeNames = MoeNames()
+    biased: bool = False  # the router, and the routed experts
+    clamp: tuple[float, float] | None = None  # SwiGLU's alpha and limit, as `kernels.experts.Clamp`
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise InputError(f"a token cannot choose {self.top_k} of {self.experts} experts")
 
     def weights(self, layer: str, hidden: int) -> dict[str, Weight]:
-        """All but the routed experts."""
+        """All but the routed experts' matrices."""
         weights = {"router": Weight(f"{layer}.{self.names.router}", (self.experts, hidden), "gate")}
+        if self.biased:
+            weights["router_bias"] = _bias_of(weights["router"])
+            for role, name, size in (
+                ("gate_up_bias", self.names.fused_gate_up, 2 * self.width),
+                ("down_bias", self.names.fused_down, hidden),
+            ):
+                weights[role] = Weight(f"{layer}.{name}_bias", (self.experts, size), "bias")
         if self.shared_width:
             weights["shared_gate"] = Weight(
                 f"{layer}.{self.names.shared_gate}", (1, hidden), "gate"
@@ -143,17 +174,21 @@ class MoeSpec:
 
     def expert(self, layer: str, hidden: int, expert: int) -> ExpertWeights:
         gate_up, down = f"{layer}.{self.names.fused_gate_up}", f"{layer}.{self.names.fused_down}"
-        gate_up_shape = (self.experts, 2 * self.width, hidden)
+        gate_up_shape, turns = (self.experts, 2 * self.width, hidden), self.names.interleaved
         fused = (
-            FusedRows(gate_up, gate_up_shape, expert, 0),
-            FusedRows(gate_up, gate_up_shape, expert, self.width),
-            FusedRows(down, (self.experts, hidden, self.width), expert, 0),
+            FusedRows(gate_up, gate_up_shape, expert, 0, 1 + turns, turns),
+            FusedRows(gate_up, gate_up_shape, expert, 1 if turns else self.width, 1 + turns, turns),
+            FusedRows(down, (self.experts, hidden, self.width), expert, 0, 1, turns),
         )
         names = (self.names.expert.format(expert=expert, matrix=m) for m in self.names.matrices)
         parts = zip(names, _mlp_shapes(hidden, self.width), fused, strict=True)
         return ExpertWeights(
             *(Weight(f"{layer}.{name}", shape, "expert", rows) for name, shape, rows in parts)
         )
+
+
+def _bias_of(weight: Weight) -> Weight:
+    return Weight(weight.name.removesuffix("weight") + "bias", weight.shape[:1], "bias")
 
 
 def _mlp_shapes(hidden: int, width: int) -> tuple[tuple[int, int], ...]:

@@ -33,7 +33,6 @@ def fit_capacity(model: Model, config: EngineConfig, max_length: int) -> Capacit
 def _budget(model: Model, config: EngineConfig) -> int:
     if model.device.type == "cpu":
         return psutil.virtual_memory().available // 2 // config.ranks
-    torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info()
     free //= config.ranks if config.share_gpu else 1
     # A step's largest tensors are the experts' outputs, and a dozen more of the hidden size.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from bringup.runtime.architecture import Architecture, Weight
-from bringup.runtime.checkpoint.layouts import LAYOUTS, as_written
+from bringup.runtime.checkpoint.layouts import FP8_BLOCK, LAYOUTS, as_written
 
 
 def weight_bytes(
@@ -45,5 +45,8 @@ def _stored(weight: Weight, formats: Mapping[str, str]) -> int:
 
 def _held(weight: Weight, formats: Mapping[str, str]) -> int:
     format = LAYOUTS[formats.get(weight.kind, "bf16")].held_as
+    shape = weight.shape
+    if weight.kind == "expert":  # padded to whole tiles
+        shape = tuple(size + -size % FP8_BLOCK[0] for size in shape)
     # The GEMM holds MXFP4 as it does NVFP4, with a scale for each 16 weights.
-    return as_written(weight.name, weight.shape, format.replace("mxfp4", "nvfp4")).size
+    return as_written(weight.name, shape, format.replace("mxfp4", "nvfp4")).size

@@ -46,7 +46,8 @@ class Rank:
         max_length = min(config.max_length, config.model.architecture.max_length)
         build = _builder(config, index, device, max_length)
         self.model, self._exchange = Model(build, progress), build.exchange
-        # Ranks may share memory, so all load before any measures it.
+        # Ranks may share memory, so all load, and free what they can, before any measures it.
+        torch.cuda.empty_cache()
         self._group.largest("finishing loading", 0)
         own = fit_capacity(self.model, config, max_length)
         smallest = self._group.largest("sizing the caches", -own.slots, -own.pages)

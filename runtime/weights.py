@@ -49,6 +49,8 @@ class _Seeded:
     def _moments(self, weight: Weight) -> tuple[float, float]:
         if weight.kind == "norm":
             return 0.5, 0.02  # usable whether or not the family adds 1 to it
+        if weight.kind == "bias":
+            return 0.0, 0.02  # larger ones would steer every token to the same experts
         if weight.kind == "embedding":
             return 0.0, 1.0
         ends_block = len(weight.shape) == 2 and weight.shape[0] == self._hidden_size

@@ -77,6 +77,26 @@ def qwen3_5_config(hidden, layers, heads, value_heads, experts, top_k, width):
 
 QWEN_35B = qwen3_5_config(2048, 40, 16, 32, 256, 8, 512)
 QWEN_397B = qwen3_5_config(4096, 60, 32, 64, 512, 10, 1024)
+GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "rope_theta": 150000,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+}
 
 
 def mtp_tensors(shapes, attention_layer):

@@ -64,7 +64,27 @@ def qwen3_5_config(**sizes):
     return transformers.Qwen3_5MoeConfig(text_config=text | sizes, vision_config=vision)
 
 
+def gpt_oss_config(**sizes):
+    """No size divides by 128, the limit clamps many values, and YaRN's ramp spans several pairs."""
+    settings = {
+        "vocab_size": END + 1,
+        "hidden_size": 160,
+        "intermediate_size": 160,  # as square as the real one, so a missed transpose fits
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "num_local_experts": 10,
+        "num_experts_per_tok": 3,
+        "sliding_window": 24,
+        "swiglu_limit": 1.5,
+        "eos_token_id": END,
+    }
+    return transformers.GptOssConfig(**settings | sizes)
+
+
 FAMILIES = {
+    "gpt_oss": (transformers.GptOssForCausalLM, gpt_oss_config),
     "granite": (transformers.GraniteMoeForCausalLM, granite_config),
     "qwen3_5": (transformers.Qwen3_5MoeForConditionalGeneration, qwen3_5_config),
 }
@@ -77,7 +97,7 @@ def randomize(model):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.uniform_(-5, 0)  # slow decay in some heads, so that old state matters
-        elif weight.ndim == 1:
+        elif weight.ndim == 1 or name.endswith("_bias"):
             weight.add_(torch.randn_like(weight), alpha=0.3)
         else:
             weight.normal_(std=weight.shape[-1] ** -0.5)

@@ -16,6 +16,8 @@ class Heads:
     rotary: Tensor  # [positions, 2, pairs] fp32 cosines and sines; j pairs with j + pairs
     norms: tuple[Norm, Norm] | None  # of queries, and of keys
     fp8_output: bool = False  # whether its reader wants FP8
+    sinks: Tensor | None = None  # [count] fp32: one more logit for each head, with no value
+    window: int | None = None  # the keys that a query sees, its own included
 
 
 class KvCache(NamedTuple):

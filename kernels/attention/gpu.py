@@ -16,7 +16,7 @@ PAGE = tl.constexpr(layout.PAGE)
 _DECODE_PROGRAMS = 512  # sequences are split along their length until there are about this many
 _MAX_SPLITS = tl.constexpr(64)
 _PREFILL_TILE = 128  # tokens x query heads of one KV head
-_LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
@@ -31,7 +31,7 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
     with_fp8 = heads.fp8_output and size % tiles.GROUP.value == 0 and not len(batch.chunks)
     out = empty_rows(rows, heads.count * size, qkv, with_fp8)
     gates = qkv if heads.gated else None
-    scale = heads.scale * _LOG2_E
+    scale = heads.scale * _LOG2_E.value
 
     q_norm, k_norm = heads.norms or (None, None)
     launch(
@@ -52,7 +52,8 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         **sizes,
     )
 
-    splits = min(triton.cdiv(_DECODE_PROGRAMS, max(decodes, 1) * kv_heads), _MAX_SPLITS.value)
+    most = min(triton.cdiv(heads.window or 2**31, layout.PAGE), _MAX_SPLITS.value)
+    splits = min(triton.cdiv(_DECODE_PROGRAMS, max(decodes, 1) * kv_heads), most)
     partial = qkv.new_empty(decodes, heads.count, splits, size, dtype=torch.float32)
     log_sums = partial.new_empty(decodes, heads.count, splits)
     launch(
@@ -66,6 +67,7 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         partial,
         log_sums,
         scale,
+        WINDOW=heads.window,
         BLOCK_GROUP=max(block_group, 16),
         BLOCK_KEYS=32 if size > 128 else 64,
         num_stages=4,
@@ -77,6 +79,7 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         partial,
         log_sums,
         batch.ages,
+        heads.sinks,
         gates,
         *out,
         splits,
@@ -91,9 +94,11 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         queries,
         *paged,
         batch.chunks,
+        heads.sinks,
         gates,
         out.values,
         scale,
+        WINDOW=heads.window,
         TOKENS=tokens,
         BLOCK_GROUP=block_group,
         num_warps=8,
@@ -150,7 +155,7 @@ def _rotated(heads, dims, Norm, eps, rotary, PAIRS: tl.constexpr):
 @triton.jit
 def _attend(
     state, q, positions, keys, values, pages, start, end, scale,
-    BLOCK_KEYS: tl.constexpr, MASKED: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr, MASKED: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     """Online softmax in base 2 of queries [n, SIZE] over one head's keys from `start` to `end`."""
     out, highest, total = state
@@ -168,11 +173,22 @@ def _attend(
         scores = tl.dot(q, tl.trans(k)) * scale
         if MASKED:
             scores = tl.where(first + offsets <= positions, scores, -float("inf"))
+        if WINDOW is not None:
+            scores = tl.where(first + offsets > positions - WINDOW, scores, -float("inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         odds, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
         out = tl.dot(odds.to(v.dtype), v, out * shrink[:, None])
         highest, total = higher, total * shrink + tl.sum(odds, 1)
     return out, highest, total
+
+
+@triton.jit
+def _window_start(position, WINDOW: tl.constexpr, BLOCK_KEYS: tl.constexpr):
+    """Where the first block of keys begins that this position sees."""
+    start = 0
+    if WINDOW is not None:
+        start = tl.maximum(position + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS
+    return start
 
 
 @triton.jit
@@ -197,7 +213,7 @@ def _store_gated(
 def _decode(
     Queries, Keys, Values, page_count, Pages, table_width, Slots, Positions, Ages,
     Partial, LogSums, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """All the queries of one KV head, over one split of the sequence."""
@@ -209,11 +225,13 @@ def _decode(
     members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, SIZE)
     heads, live = (row * KV_HEADS + kv_head) * GROUP + members, members < GROUP
     q = tl.load(Queries + heads[:, None] * SIZE + dims, live[:, None], 0.0)
-    share = tl.cdiv(position + 1, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
+    start = _window_start(position, WINDOW, BLOCK_KEYS)
+    share = tl.cdiv(position + 1 - start, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
+    start += split * share
     store = kv_head.to(tl.int64) * page_count * PAGE * SIZE
     out, highest, total = _attend(
         _no_keys_yet(q), q, position, Keys + store, Values + store, Pages + slot * table_width,
-        split * share, tl.minimum(split * share + share, position + 1), scale, BLOCK_KEYS, True,
+        start, tl.minimum(start + share, position + 1), scale, BLOCK_KEYS, True, WINDOW,
     )  # fmt: skip
     total = tl.maximum(total, 1.0)  # only a split with no keys has less
     parts = heads * tl.num_programs(2) + split
@@ -223,7 +241,7 @@ def _decode(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    Partial, LogSums, Ages, Gates, Out, Fp8, splits,
+    Partial, LogSums, Ages, Sinks, Gates, Out, Fp8, splits,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -233,14 +251,17 @@ def _merge(
     log_sums = tl.load(LogSums + parts, live, -float("inf"))
     partial = tl.load(Partial + parts[:, None] * SIZE + tl.arange(0, SIZE), live[:, None], 0.0)
     shares = tl.exp2(log_sums - tl.max(log_sums))
-    out = tl.sum(partial * shares[:, None], 0, keep_dims=True) / tl.sum(shares)
+    total = tl.sum(shares)
+    if Sinks is not None:
+        total += tl.exp2(tl.load(Sinks + head) * _LOG2_E - tl.max(log_sums))
+    out = tl.sum(partial * shares[:, None], 0, keep_dims=True) / total
     _store_gated(Out, Fp8, Gates, out, row, head, tl.load(Ages + row) >= 0, KV_HEADS, GROUP, SIZE)
 
 
 @triton.jit(do_not_specialize=["page_count", "table_width"])
 def _prefill(
-    Queries, Keys, Values, page_count, Pages, table_width, Chunks, Gates, Out, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    Queries, Keys, Values, page_count, Pages, table_width, Chunks, Sinks, Gates, Out, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK_GROUP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A few tokens of one chunk, with all the queries of one KV head."""
@@ -260,8 +281,15 @@ def _prefill(
     store = kv_head.to(tl.int64) * page_count * PAGE * SIZE
     keys, values, pages = Keys + store, Values + store, Pages + slot * table_width
     past, end = position // PAGE * PAGE, position + tl.minimum(length, TOKENS)
-    positions = position + tokens
-    state = _attend(_no_keys_yet(q), q, positions, keys, values, pages, 0, past, scale, PAGE, False)
-    out, _, total = _attend(state, q, positions, keys, values, pages, past, end, scale, PAGE, True)
-    out /= total[:, None]
+    positions, start = position + tokens, _window_start(position, WINDOW, PAGE)
+    state = _attend(
+        _no_keys_yet(q), q, positions, keys, values, pages, start, past, scale, PAGE, False, WINDOW
+    )
+    out, highest, total = _attend(
+        state, q, positions, keys, values, pages, past, end, scale, PAGE, True, WINDOW
+    )
+    total = total[:, None]
+    if Sinks is not None:
+        total += tl.exp2(tl.load(Sinks + heads, live, 0.0) * _LOG2_E - highest[:, None])
+    out /= total
     _store_gated(Out, None, Gates, out, row + tokens, heads, live, KV_HEADS, GROUP, SIZE)

@@ -31,9 +31,14 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
     out = torch.zeros_like(q)
     for slot, rows, position in runs(batch):
         length = position + rows.stop - rows.start
-        held = batch.pages[slot, : -(-length // PAGE)]
-        keys, values = (store.index_select(1, held).flatten(1, 2)[:, :length] for store in cache)
-        out[rows] = _attend(q[rows], keys[None], values[None], heads.scale)
+        first = max(position + 1 - heads.window, 0) if heads.window else 0
+        held = batch.pages[slot, first // PAGE : -(-length // PAGE)]
+        keys, values = (
+            store.index_select(1, held).flatten(1, 2).narrow(1, first % PAGE, length - first)[None]
+            for store in cache
+        )
+        plain = heads.sinks is None and heads.window is None
+        out[rows] = (_attend if plain else _attend_masked)(q[rows], keys, values, heads)
     return Rows((out * gate.sigmoid() if heads.gated else out).flatten(1))
 
 
@@ -49,9 +54,9 @@ def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
     return out
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _attend(q: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
     """q: [rows, heads, size], the last of the sequence. keys: [1, KV heads, length, size]."""
-    rows, (_, kv_heads, length, size) = len(q), keys.shape
+    rows, (_, kv_heads, length, size), scale = len(q), keys.shape, heads.scale
     if rows == 1:  # a KV head's queries go in as rows, so that its keys are read once
         grouped = q.view(1, kv_heads, -1, size)
         return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(q.shape)
@@ -61,3 +66,20 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         q.transpose(0, 1)[None], keys, values, mask, is_causal=whole, scale=scale, enable_gqa=True
     )
     return out[0].transpose(0, 1)
+
+
+def _attend_masked(q: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
+    """The same, with a window or sinks."""
+    (rows, _, size), length = q.shape, keys.shape[2]
+    mask = q.new_ones(rows, length, dtype=torch.bool).tril(length - rows)
+    if heads.window:
+        mask = mask.triu(length - rows + 1 - heads.window)
+    if heads.sinks is not None:
+        # One more key, alone in a channel where queries hold their sink. Channels come in eights.
+        q, mask = F.pad(q, (0, 8)), F.pad(mask, (0, 1), value=True)
+        keys, values = (F.pad(each, (0, 8, 0, 1)) for each in (keys, values))
+        q[:, :, size], keys[:, :, length, size] = heads.sinks / heads.scale, 1
+    out = F.scaled_dot_product_attention(
+        q.transpose(0, 1)[None], keys, values, mask, scale=heads.scale, enable_gqa=True
+    )
+    return out[0, :, :, :size].transpose(0, 1)

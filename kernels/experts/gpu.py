@@ -34,7 +34,7 @@ def pack_experts(slots: Iterable[Mlp], dtype: torch.dtype) -> Experts:
 def put_experts(into: Experts, slots: Sequence[int], new: Experts) -> None:
     """In place, so that CUDA graphs see it."""
     count = sizes_of(into)[0]
-    for (held,), (arriving,) in zip(into, new, strict=True):
+    for (held,), (arriving,) in zip(into.matrices, new.matrices, strict=True):
         tensors = (held.values, *held.scales), (arriving.values, *arriving.scales)
         for target, source in zip(*tensors, strict=True):
             for slot, piece in zip(slots, source.chunk(len(slots)), strict=True):
@@ -42,7 +42,7 @@ def put_experts(into: Experts, slots: Sequence[int], new: Experts) -> None:
 
 
 def sizes_of(weights: Experts) -> tuple[int, int, int]:
-    """Slots, hidden size and width."""
+    """Slots, hidden size and width, with their padding."""
     (_, hidden), (rows, width) = shape_of(weights.gate_up[0]), shape_of(weights.down[0])
     return rows // hidden, hidden, width
 
@@ -82,7 +82,9 @@ def mlp(x: Rows, weights: Experts, table: Table) -> Tensor:
 
 def _results(x: Rows, blocks: Blocks, top_k: int, weights: Experts, use: Settings) -> Tensor:
     """[rows, top_k, hidden], unwritten for routes that are in no block."""
-    (gate_up,), (down,) = weights
+    (gate_up,), (down,) = weights.matrices
+    gate_up_bias, down_bias = weights.biases or (None, None)
+    alpha, limit = weights.clamp or (None, None)
     rows, (_, hidden, width) = len(x.values), sizes_of(weights)
     sizes = {"HIDDEN": hidden, "WIDTH": width, "BLOCK_M": use["block_m"]}
     inner = gemm_of(down).empty(rows * top_k, width, x.values)
@@ -90,6 +92,7 @@ def _results(x: Rows, blocks: Blocks, top_k: int, weights: Experts, use: Setting
         _gate_up,
         (width // GROUP.value, blocks.total),
         *operands(x, gate_up),
+        gate_up_bias,
         blocks.table,
         blocks.members,
         inner,
@@ -97,21 +100,26 @@ def _results(x: Rows, blocks: Blocks, top_k: int, weights: Experts, use: Setting
         MULTIPLY=gemm_of(gate_up).multiply,
         STORE=gemm_of(down).store,
         TOP_K=top_k,
+        OUTPUTS=width if gate_up_bias is None else gate_up_bias.shape[1] // 2,
+        ALPHA=alpha,
+        LIMIT=limit,
         num_warps=use["up_warps"],
         num_stages=use["up_stages"],
         **sizes,
     )
-    results = x.values.new_empty(rows, top_k, hidden)
+    results = x.values.new_empty(rows, top_k, x.values.shape[1])
     launch(
         _down,
         (hidden // use["down_block_n"], blocks.total),
         inner,
         (down.values, *down.scales),
+        down_bias,
         blocks.table,
         blocks.members,
         results,
         rows,
         MULTIPLY=gemm_of(down).multiply,
+        OUTPUTS=results.shape[2],
         BLOCK_N=use["down_block_n"],
         num_warps=use["down_warps"],
         num_stages=use["down_stages"],
@@ -122,9 +130,9 @@ def _results(x: Rows, blocks: Blocks, top_k: int, weights: Experts, use: Setting
 
 @triton.jit(do_not_specialize=["rows"])
 def _gate_up(
-    X, W, Table, Members, Out, rows, MULTIPLY: tl.constexpr, STORE: tl.constexpr,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+    X, W, Bias, Table, Members, Out, rows, MULTIPLY: tl.constexpr, STORE: tl.constexpr,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, TOP_K: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program makes one group of columns, so that it can apply SwiGLU and quantise them."""
     await_inputs(PDL)
@@ -133,13 +141,23 @@ def _gate_up(
         return
     first = slot * 2 * WIDTH + tl.program_id(0) * GROUP
     gate, up = MULTIPLY(X, routes // TOP_K, W, first, HIDDEN, GROUP, WIDTH)
-    STORE(Out, silu(gate) * up, routes, tl.program_id(0), live, WIDTH)
+    if Bias is not None:
+        columns = tl.program_id(0) * GROUP + tl.arange(0, GROUP)[None, :]
+        biases = Bias + slot * 2 * OUTPUTS + columns
+        gate += tl.load(biases, columns < OUTPUTS, 0.0)
+        up += tl.load(biases + OUTPUTS, columns < OUTPUTS, 0.0)
+    if LIMIT is None:
+        inner = silu(gate) * up
+    else:
+        gate = tl.minimum(gate, LIMIT)
+        inner = (tl.clamp(up, -LIMIT, LIMIT) + 1) * gate * tl.sigmoid(ALPHA * gate)
+    STORE(Out, inner, routes, tl.program_id(0), live, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _down(
-    X, W, Table, Members, Out, rows, MULTIPLY: tl.constexpr,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+    X, W, Bias, Table, Members, Out, rows, MULTIPLY: tl.constexpr,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
@@ -148,4 +166,9 @@ def _down(
         return
     column = tl.program_id(0) * BLOCK_N
     out, _ = MULTIPLY(X, routes, W, slot * HIDDEN + column, WIDTH, BLOCK_N, 0)
-    tl.store(Out + routes[:, None] * HIDDEN + column + tl.arange(0, BLOCK_N), out, live[:, None])
+    columns, live = column + tl.arange(0, BLOCK_N)[None, :], live[:, None]
+    if Bias is not None:
+        out += tl.load(Bias + slot * OUTPUTS + columns, columns < OUTPUTS)
+    if OUTPUTS < HIDDEN:
+        live &= columns < OUTPUTS
+    tl.store(Out + routes[:, None] * OUTPUTS + columns, out, live)

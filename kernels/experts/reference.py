@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bringup.kernels.experts import Experts, Mlp
+from bringup.kernels.experts import Clamp, Experts, Mlp
 from bringup.kernels.formats import Matrix
 from bringup.kernels.linear import Packed, Rows
 from bringup.kernels.linear.reference import Linear, linear, pack, round_input
@@ -17,21 +17,20 @@ def pack_experts(
     dtype: torch.dtype,
     pack: Callable[[Sequence[Matrix], torch.dtype], Packed] = pack,
 ) -> Experts:
-    packed = ((pack(mlp[:2], dtype), pack(mlp[2:], dtype)) for mlp in slots)
-    return Experts(*map(list, zip(*packed, strict=True)))
+    packed = [(pack(mlp[:2], dtype), pack(mlp[2:], dtype)) for mlp in slots]
+    return Experts([gate_up for gate_up, _ in packed], [down for _, down in packed])
 
 
 def put_experts(into: Experts, slots: Sequence[int], new: Experts) -> None:
-    """Overwrites these slots with those of `new`, in order."""
-    for held, arriving in zip(into, new, strict=True):
+    """Overwrites the matrices of these slots with those of `new`, in order."""
+    for held, arriving in zip(into.matrices, new.matrices, strict=True):
         for slot, weight in zip(slots, arriving, strict=True):
             held[slot] = weight
 
 
 def mlp(x: Rows, weights: Experts, linear: Linear = linear) -> Tensor:
     """Every row through the one slot of `weights`."""
-    gate, up = linear(x, weights.gate_up[0]).chunk(2, dim=1)
-    return linear(Rows(F.silu(gate) * up), weights.down[0])
+    return _through(round_input(x.values, weights.gate_up[0]), weights, 0, linear)
 
 
 def experts(x: Rows, routes: Routes, weights: Experts, linear: Linear = linear) -> Terms:
@@ -44,8 +43,22 @@ def experts(x: Rows, routes: Routes, weights: Experts, linear: Linear = linear) 
     out = torch.zeros_like(inputs, dtype=torch.float32)
     for slot, taken, share in zip(asked.tolist(), rows, shares, strict=True):
         if slot >= 0:
-            gate_up = weights.gate_up[slot]._replace(fp8_input=False)
-            expert = Experts([gate_up], [weights.down[slot]])
-            result = mlp(Rows(inputs.index_select(0, taken)), expert, linear)
+            result = _through(inputs.index_select(0, taken), weights, slot, linear)
             out.index_add_(0, taken, result.float().mul_(share))
     return Terms(out.to(inputs.dtype)[:, None])
+
+
+def _through(rounded: Tensor, weights: Experts, slot: int, linear: Linear) -> Tensor:
+    gate_up, down = weights.gate_up[slot]._replace(fp8_input=False), weights.down[slot]
+    if weights.biases:
+        first, second = (biases[slot] for biases in weights.biases)
+        gate_up, down = gate_up._replace(bias=first), down._replace(bias=second)
+    gate, up = linear(Rows(rounded), gate_up).chunk(2, dim=1)
+    return linear(Rows(_swiglu(gate, up, weights.clamp)), down)
+
+
+def _swiglu(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
+    if clamp is None:
+        return F.silu(gate) * up
+    gate = gate.clamp(max=clamp.limit)
+    return (up.clamp(-clamp.limit, clamp.limit) + 1) * gate * (clamp.alpha * gate).sigmoid()

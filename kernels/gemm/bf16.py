@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bringup.kernels.formats import Bf16
-from bringup.kernels.gemm.layout import dot, first_tile, tiled, upright, zeros
+from bringup.kernels.gemm.layout import dot, first_tile, stacked, tiled, upright, zeros
 from bringup.kernels.linear import Rows
 from bringup.kernels.tiles import GROUP
 
@@ -17,7 +17,7 @@ DEPTH = tl.constexpr(64)  # input channels in a tile
 
 
 def pack(parts: Sequence[Bf16], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    return (tiled(torch.cat([part.dequantize(dtype) for part in parts]), DEPTH.value),)
+    return (tiled(stacked((part.dequantize(dtype) for part in parts), GROUP.value), DEPTH.value),)
 
 
 def empty(rows: int, width: int, like: Tensor) -> tuple[Tensor, ...]:

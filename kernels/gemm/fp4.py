@@ -18,7 +18,7 @@ from torch import Tensor
 
 from bringup.kernels.formats import Mxfp4, Nvfp4
 from bringup.kernels.gemm import bf16
-from bringup.kernels.gemm.layout import first_tile, tiled, zeros
+from bringup.kernels.gemm.layout import first_tile, stacked, tiled, zeros
 from bringup.kernels.linear import Rows
 from bringup.kernels.tiles import GROUP
 
@@ -48,11 +48,12 @@ _SCALE_BIAS = tl.constexpr(192)  # added to E5M3 exponents, so that the products
 
 def pack(parts: Sequence[Nvfp4 | Mxfp4], dtype: torch.dtype) -> tuple[Tensor, ...]:
     """Codes as int16 [N / 128, K / 128, 128, 32], block scales, and a factor for each 128 rows."""
-    scales, factors = (torch.cat(each) for each in zip(*map(_scales, parts), strict=True))
+    each = [_scales(part) for part in parts]
+    scales, factors = stacked((own for own, _ in each), 8), torch.cat([own for _, own in each])
     bits = tiled(scales, 8).view(torch.int32) >> 20  # the exponent, and three bits of mantissa
     lowest = (bits.amax((1, 2, 3)) >> 3) - 31
     bits -= lowest[:, None, None, None] << 3
-    codes = tiled(torch.cat([part.codes for part in parts]), 64).unflatten(3, (8, 8))
+    codes = tiled(stacked((part.codes for part in parts), 64), 64).unflatten(3, (8, 8))
     codes *= bits[..., None] >= 0  # a block 2^31 times smaller than another counts as zero
     factors *= torch.exp2((lowest + 126 - _SCALE_BIAS.value).float())
     return _words(codes).view(torch.int16), bits.clamp_(min=0).to(torch.uint8), factors
@@ -60,7 +61,7 @@ def pack(parts: Sequence[Nvfp4 | Mxfp4], dtype: torch.dtype) -> tuple[Tensor, ..
 
 def _scales(part: Nvfp4 | Mxfp4) -> tuple[Tensor, Tensor]:
     """[N, K / 16] and [N / 128], both fp32."""
-    tile_rows = len(part.codes) // GROUP.value
+    tile_rows = triton.cdiv(len(part.codes), GROUP.value)
     if isinstance(part, Nvfp4):
         return part.scales.float(), part.tensor_scale.expand(tile_rows)
     scales = part.scales.view(torch.float8_e8m0fnu).float().repeat_interleave(2, dim=1)

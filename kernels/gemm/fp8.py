@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bringup.kernels.formats import Fp8
-from bringup.kernels.gemm.layout import dot, first_tile, tiled, upright, zeros
+from bringup.kernels.gemm.layout import dot, first_tile, stacked, tiled, upright, zeros
 from bringup.kernels.linear import Rows
 from bringup.kernels.tiles import GROUP, quantize
 
@@ -17,8 +17,9 @@ DEPTH = GROUP
 
 
 def pack(parts: Sequence[Fp8], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    codes = tiled(torch.cat([part.codes for part in parts]), DEPTH.value)
-    return codes, torch.cat([part.scales for part in parts]).float()
+    codes = stacked((part.codes.view(torch.uint8) for part in parts), GROUP.value)
+    scales = torch.cat([part.scales for part in parts])
+    return tiled(codes, DEPTH.value).view(torch.float8_e4m3fn), scales.float()
 
 
 def empty(rows: int, width: int, like: Tensor) -> tuple[Tensor, ...]:
@@ -27,6 +28,7 @@ def empty(rows: int, width: int, like: Tensor) -> tuple[Tensor, ...]:
 
 
 def empty_rows(rows: int, width: int, like: Tensor, with_fp8: bool) -> Rows:
+    with_fp8 &= width % GROUP.value == 0  # or the GEMM pads them, and quantises as it does
     return Rows(like.new_empty(rows, width), empty(rows, width, like) if with_fp8 else None)
 
 

@@ -1,10 +1,20 @@
 """Weights lie in tiles of 128 rows, so that each step of a program reads one run of memory."""
 
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from bringup.kernels.tiles import GROUP
+
+
+def stacked(parts: Iterable[Tensor], columns: int) -> Tensor:
+    """One below another, each padded with zeros to multiples of 128 rows and of `columns`."""
+    padding = ((p, (0, -p.shape[1] % columns, 0, -len(p) % GROUP.value)) for p in parts)
+    return torch.cat([F.pad(part, more) if any(more) else part for part, more in padding])
 
 
 def tiled(matrix: Tensor, width: int) -> Tensor:

@@ -25,6 +25,7 @@ class Packed(NamedTuple):
     fp8_input: bool  # whether activations are rounded to FP8 on the way in
     product: Callable[[Tensor], Tensor] | None = None  # if a library holds the values in our place
     stored_scale: tuple[str, Tensor] | None = None  # a format and tensor scale for activations
+    bias: Tensor | None = None  # [N]
 
     @property
     def input_format(self) -> str | None:

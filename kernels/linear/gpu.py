@@ -29,13 +29,14 @@ _GEMMS = {"bf16": bf16, "fp8": fp8, "nvfp4": fp4, "mxfp4": fp4}
 def pack(parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
     if common_format(parts) == "bf16":  # for cuBLAS
         return Packed(torch.cat([part.dequantize(dtype) for part in parts]), (), False)
+    for shape in {part.shape for part in parts}:
+        if any(size % GROUP.value for size in shape):
+            raise InputError(f"a quantised projection needs sizes that divide by 128, not {shape}")
     return pack_tiles(parts, dtype)
 
 
 def pack_tiles(parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
-    for shape in {part.shape for part in parts}:
-        if any(size % GROUP.value for size in shape):
-            raise InputError(f"the Triton GEMMs need sizes that divide by 128, not {shape}")
+    """Each part is padded with zeros to whole tiles."""
     gemm = _GEMMS[common_format(parts)]
     tiles, *scales = gemm.pack(parts, dtype)
     return Packed(tiles, tuple(scales), gemm is fp8)
@@ -83,7 +84,7 @@ def linear_terms(x: Rows, weight: Packed, table: Table) -> Terms:
 def _multiply(x: Rows, weight: Packed, parts: int, table: Table) -> Tensor:
     """[rows, parts, N]: the products over equal parts of K."""
     if not weight.scales:
-        return F.linear(x.values, weight.values)[:, None]
+        return F.linear(x.values, weight.values, weight.bias)[:, None]
     rows, (n, k) = len(x.values), shape_of(weight)
     use = table.settings(table_key(weight), rows) or default_settings(rows, weight, parts)
     out = x.values.new_empty(rows, parts, n)
@@ -102,27 +103,32 @@ def _multiply(x: Rows, weight: Packed, parts: int, table: Table) -> Tensor:
         num_warps=use["warps"],
         num_stages=use["stages"],
     )
+    if weight.bias is not None:
+        out[:, 0] += weight.bias
     return out
 
 
 def operands(x: Rows, weight: Packed) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """Activations and weights, as `multiply` takes them. Converts `x` if no op has yet."""
     gemm, (rows, width) = gemm_of(weight), x.values.shape
-    if (inputs := gemm.ready(x)) is None:
-        inputs = gemm.empty(rows, width, x.values)
-        grid = width // GROUP.value, triton.cdiv(rows, 16)
-        launch(_convert, grid, x.values, inputs, rows, STORE=gemm.store, K=width, BLOCK=16)
+    k = shape_of(weight)[1]
+    if (inputs := gemm.ready(x)) is None or width < k:
+        inputs, sizes = gemm.empty(rows, k, x.values), {"WIDTH": width, "K": k, "BLOCK": 16}
+        grid = k // GROUP.value, triton.cdiv(rows, 16)
+        launch(_convert, grid, x.values, inputs, rows, STORE=gemm.store, **sizes)
     return inputs, (weight.values, *weight.scales)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _convert(
-    X, Out, count, STORE: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    X, Out, count, STORE: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     group, rows = tl.program_id(0), tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    at = X + rows[:, None] * K + group * GROUP + tl.arange(0, GROUP)
-    STORE(Out, tl.load(at, rows[:, None] < count), rows, group, rows < count, K)
+    columns, live = group * GROUP + tl.arange(0, GROUP), rows < count
+    values = tl.load(X + rows[:, None] * WIDTH + columns, live[:, None] & (columns < WIDTH), 0.0)
+    STORE(Out, values, rows, group, live, K)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -46,4 +46,6 @@ def round_input(x: Tensor, weight: Packed) -> Tensor:
 
 
 def multiply(x: Tensor, weight: Packed) -> Tensor:
-    return weight.product(x) if weight.product else F.linear(x, weight.values)
+    if weight.product is None:
+        return F.linear(x, weight.values, weight.bias)
+    return weight.product(x) if weight.bias is None else weight.product(x).add_(weight.bias)

@@ -42,6 +42,7 @@ def route(x: Rows, router: Router, batch: Batch) -> tuple[Routes, Tensor]:
         _route,
         (rows,),
         logits,
+        router.project.bias,
         batch.slots,
         router.replicas,
         router.replica_counts if replicas > 1 and batch.widest >= router.turns_from else None,
@@ -81,7 +82,7 @@ def _logits(
 
 @triton.jit
 def _route(
-    Logits, Sequences, Replicas, ReplicaCounts, Load, Slots, Weights, Gates, Like,
+    Logits, Bias, Sequences, Replicas, ReplicaCounts, Load, Slots, Weights, Gates, Like,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, REPLICAS: tl.constexpr,
     PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
@@ -92,6 +93,8 @@ def _route(
     live = tl.load(Sequences + row) >= 0
     parts = Logits + (row * PARTS + tl.arange(0, PARTS)) * WIDTH
     logits = tl.sum(tl.load(parts[:, None] + experts, experts[None, :] < EXPERTS, 0.0), 0)
+    if Bias is not None:
+        logits += tl.load(Bias + experts, experts < EXPERTS, 0.0)
     logits = logits.to(Like.dtype.element_ty).to(tl.float32)
     if Gates is not None:
         gate = tl.sum(tl.load(parts + EXPERTS)).to(Like.dtype.element_ty)

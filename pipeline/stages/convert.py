@@ -30,7 +30,9 @@ class Convert(Stage):
             return "the checkpoint runs as stored"
         # A kind that is only partly quantised is listed as bf16, so ask the config too.
         scheme = setup.config.get("quantization_config")
-        if scheme and ("bf16" in wanted.values() or scheme.get("quant_method") != _method(setup)):
+        method = scheme and scheme.get("quant_method")
+        partly = "bf16" in wanted.values() or method != _method(setup)
+        if scheme and partly and method != "mxfp4":  # gpt-oss's has only experts quantised
             return None
         if all(setup.stored_formats.get(kind, "bf16") == wanted[kind] for kind in wanted):
             return f"the checkpoint is already {setup.quant.name}"

@@ -63,6 +63,7 @@ def convert(
         for shard in shards:
             path, losses = output / shard.file, dict[str, Loss]()
             path.write_bytes(shard.header)
+            os.truncate(path, shard.size)  # so that any part of it can be mapped
             written = workers.map(partial(encoder.write, path), shard.groups)
             for group, group_losses in zip(shard.groups, written, strict=True):
                 for move, loss in zip(group, group_losses, strict=True):

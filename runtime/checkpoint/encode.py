@@ -119,14 +119,21 @@ def _require_finite(move: Move, value: float) -> None:
 
 
 def _write(tensor: Tensor, target: Stored, file: BinaryIO) -> None:
-    file.seek(target.start)
-    file.write(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
+    data = tensor.reshape(-1).view(torch.uint8).cpu().numpy()
+    if target.strides:
+        places = target._replace(file=Path(file.name)).mapped("r+")
+        places[:] = data.view(places.dtype).reshape(target.shape)
+    else:
+        file.seek(target.start)
+        file.write(data.data)
 
 
 def _copy(move: Move, file: BinaryIO) -> None:
     layout = LAYOUTS[move.target.format].parts
     for part, source, target in zip(layout, move.source.parts, move.target.parts, strict=False):
-        if part.block:  # tensor scales are written apart
+        if source.strides:  # one expert's, so never large
+            _write(read_tensor(source), target, file)
+        elif part.block:  # tensor scales are written apart
             flat = source._replace(dtype="U8", shape=(source.size,))
             file.seek(target.start)
             for first in range(0, source.size, COPY_BYTES):

@@ -1,16 +1,18 @@
 """The tensors that hold a weight on disk, in each number format. Imports no torch."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from bringup.errors import InputError
-from bringup.runtime.architecture import QUANTIZABLE, Weight
+from bringup.runtime.architecture import QUANTIZABLE, Architecture, Weight
 from bringup.runtime.checkpoint.shards import Stored
 
 FLOATS = ("BF16", "F16", "F32")
 FP8_BLOCK = (128, 128)
 ROW = (1, 2**62)  # a block as wide as any matrix
 RECIPROCAL = "_global_scale"  # compressed-tensors stores the scales of this name as divisors
+BLOCKS = "_blocks"  # gpt-oss stores the codes of this name as [..., K / 32, 16]
 
 
 class Part(NamedTuple):
@@ -63,7 +65,10 @@ LAYOUTS = {
     ),
     "mxfp4": Layout(
         "mxfp4",
-        (Part(("{weight}_packed",), ("U8",), (1, 2)), Part(SCALE, ("U8",), (1, 32))),
+        (
+            Part(("{weight}_packed", "{weight}" + BLOCKS), ("U8",), (1, 2)),
+            Part((*SCALE, "{weight}_scales"), ("U8",), (1, 32)),
+        ),
         columns=32,
     ),
 }
@@ -86,7 +91,7 @@ class StoredWeight(NamedTuple):
         pieces = (part.at(index) if part.shape else part for part in self.parts)
         return StoredWeight(self.format, tuple(pieces))
 
-    def rows(self, first: int, count: int) -> "StoredWeight":
+    def rows(self, first: int, count: int, step: int = 1) -> "StoredWeight":
         pieces = []
         for part, tensor in zip(LAYOUTS[self.format].parts, self.parts, strict=False):
             if part.block is None:
@@ -97,7 +102,7 @@ class StoredWeight(NamedTuple):
                 raise InputError(
                     f"{tensor.name}: gate and up meet at row {first}, inside a block of {block}"
                 )
-            pieces.append(tensor.rows(first // block, -(-count // block)))
+            pieces.append(tensor.rows(first // block, -(-count // block), step))
         return StoredWeight(self.format, tuple(pieces))
 
 
@@ -115,6 +120,16 @@ def check_recipe(formats: Mapping[str, str]) -> None:
             )
 
 
+def check_family(architecture: Architecture, formats: Mapping[str, str]) -> None:
+    if architecture.moe.names.interleaved:
+        for kind, format in formats.items():
+            if format != "bf16" and (kind, format) != ("expert", "mxfp4"):
+                raise InputError(
+                    f"{architecture.family} has no layout for {kind}s in {format}; "
+                    "use quant=mxfp4 or quant=bf16"
+                )
+
+
 def as_written(
     name: str, shape: tuple[int, ...], format: str, dtypes: tuple[str, ...] | None = None
 ) -> StoredWeight:
@@ -126,21 +141,35 @@ def as_written(
     return StoredWeight(format, tuple(parts))
 
 
+def as_interleaved(name: str, stack: StoredWeight) -> StoredWeight:
+    """The tensors of `as_written` for a layer's experts, as gpt-oss names and shapes them."""
+    codes, *scales = stack.parts
+    if not scales:
+        return stack._replace(parts=(codes._replace(shape=codes.transposed().shape),))
+    parts = codes._replace(shape=(*scales[0].shape, 16)), scales[0]
+    named = zip(parts, LAYOUTS[stack.format].parts, strict=True)
+    return stack._replace(parts=tuple(t._replace(name=part.name(name, -1)) for t, part in named))
+
+
 def locate(tensors: Mapping[str, Stored], weight: Weight) -> StoredWeight:
     """Finds a weight in either expert layout. Its tensors alone decide its format."""
     fused = weight.fused
-    if fused and _holds(tensors, fused.name) and not _holds(tensors, weight.name):
+    if fused and (codes := _codes(tensors, fused.name)) and not _codes(tensors, weight.name):
+        if fused.transposed and not codes.name.endswith(BLOCKS):
+            if codes.dtype not in FLOATS:
+                raise InputError(f"{codes.name} is {codes.dtype}; supported formats: bf16, mxfp4")
+            tensors = {fused.name: codes.transposed()}
         stack = _match(tensors, fused.name, fused.shape)
-        return stack.at(fused.expert).rows(fused.first_row, weight.shape[0])
+        return stack.at(fused.expert).rows(fused.first_row, weight.shape[0], fused.step)
     return _match(tensors, weight.name, weight.shape)
 
 
-def _holds(tensors: Mapping[str, Stored], name: str) -> bool:
-    return name in tensors or f"{name}_packed" in tensors
+def _codes(tensors: Mapping[str, Stored], name: str) -> Stored | None:
+    return tensors.get(name) or tensors.get(f"{name}_packed") or tensors.get(name + BLOCKS)
 
 
 def _match(tensors: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> StoredWeight:
-    codes = tensors.get(name) or tensors.get(f"{name}_packed")
+    codes = _codes(tensors, name)
     if codes is None:
         raise InputError(f"the checkpoint has no tensor {name}")
     faults = []
@@ -172,6 +201,8 @@ def _parts(
             return found, f"{tensor.name} is {tensor.dtype}, not {' or '.join(part.dtypes)}"
         if part.block is None and tensor.shape == (1,):
             tensor = tensor._replace(shape=())
+        if tensor.name.endswith(BLOCKS):
+            tensor = tensor._replace(shape=(*tensor.shape[:-2], math.prod(tensor.shape[-2:])))
         if tensor.shape != part.shape(shape):
             return found, (
                 f"{tensor.name} has shape {list(tensor.shape)}, "

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 from bringup.errors import InputError
 from bringup.runtime.architecture import QUANTIZABLE, Architecture, AttentionSpec, Weight
 from bringup.runtime.checkpoint.files import audit, locate_all, read_config, read_tensors
-from bringup.runtime.checkpoint.layouts import LAYOUTS, StoredWeight, as_written, locate
+from bringup.runtime.checkpoint.layouts import (
+    LAYOUTS,
+    StoredWeight,
+    as_interleaved,
+    as_written,
+    check_family,
+    locate,
+)
 from bringup.runtime.checkpoint.schemes import MODELOPT_FILE, describe_outputs, method_for
 from bringup.runtime.checkpoint.shards import Stored, lay_out
 
@@ -77,6 +84,7 @@ def plan_conversion(
     """`formats` is by weight kind. A kind that it does not name keeps its format."""
     stored_formats = audit(source, architecture)
     formats = {kind: formats.get(kind, stored_formats[kind]) for kind in QUANTIZABLE}
+    check_family(architecture, formats)
     method = method_for(formats.values())
     tensors = read_tensors(source, architecture)
     drafts = _draft_layers(architecture, tensors)
@@ -94,6 +102,8 @@ def plan_conversion(
         if name not in outputs:
             copied = format == stored.format and not LAYOUTS[format].calibrated
             outputs[name] = as_written(name, shape, format, stored.dtypes if copied else None)
+            if weight.fused and architecture.moe.names.interleaved:
+                outputs[name] = as_interleaved(name, outputs[name])
 
     shards = _split(outputs, shard_bytes)
     placed = {architecture.own_name(t.name): t for shard in shards.values() for t in shard.tensors}
@@ -154,6 +164,8 @@ def _destination(
 ) -> tuple[str, tuple[int, ...]]:
     """The name and shape of the tensor that a weight is written to, or into."""
     fused, names = weight.fused, architecture.moe.names
+    if fused and names.interleaved:
+        return fused.name, fused.shape
     if fused and method == "fp8" and names.fused_quantized:
         gate_up, down = names.fused_quantized
         name = fused.name.replace(names.fused_gate_up, gate_up).replace(names.fused_down, down)

@@ -66,6 +66,8 @@ def read_scale(stored: Stored) -> Tensor:
 
 def read_tensor(stored: Stored) -> Tensor:
     """Reads these bytes only, into memory of the tensor's own."""
+    if stored.strides:
+        return torch.from_numpy(stored.mapped().copy()).view(DTYPES[stored.dtype])
     data = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
     with stored.file.open("rb") as file:
         file.seek(stored.start)

@@ -3,13 +3,11 @@
 import logging
 from pathlib import Path
 
-import numpy as np
-
 from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture
 from bringup.runtime.checkpoint.files import locate_all, read_tensors
 from bringup.runtime.checkpoint.layouts import INPUT_SCALE, LAYOUTS
-from bringup.runtime.checkpoint.shards import ITEM_BYTES, Stored
+from bringup.runtime.checkpoint.shards import Stored
 
 # Read as unsigned, the bits of a finite positive scale lie between 0 and these.
 _NOT_FINITE = {"F32": 0x7F800000, "BF16": 0x7F80, "F16": 0x7C00, "F8_E4M3": 0x7F, "U8": 0xFF}
@@ -34,8 +32,7 @@ def audit_scales(folder: Path, architecture: Architecture) -> None:
 
 
 def _fault(scale: Stored) -> str | None:
-    item = ITEM_BYTES[scale.dtype]
-    bits = np.fromfile(scale.file, f"<u{item}", scale.size // item, offset=scale.start)
+    bits = scale.mapped()
     if bits.max() >= _NOT_FINITE[scale.dtype]:
         return "NaN, infinite or negative"
     if scale.dtype == "U8" or bits.all():  # E8M0 has no zero

@@ -5,16 +5,23 @@ from typing import Any
 
 from bringup.errors import InputError
 from bringup.runtime.architecture import QUANTIZABLE
-from bringup.runtime.checkpoint.layouts import FP8_BLOCK, LAYOUTS, StoredWeight, module_of
+from bringup.runtime.checkpoint.layouts import BLOCKS, FP8_BLOCK, LAYOUTS, StoredWeight, module_of
 
 MODELOPT_FILE = "hf_quant_config.json"
 MODELOPT_ALGORITHMS = {"nvfp4": "NVFP4", "fp8_tensor": "FP8"}  # by the format that we write
 # The formats that each method can declare in one checkpoint, beside bf16.
 METHODS = {"fp8": {"fp8"}, "modelopt": set(MODELOPT_ALGORITHMS), "compressed-tensors": {"mxfp4"}}
+GPT_OSS_PLAIN = [
+    "model.layers.*.self_attn",
+    "model.layers.*.mlp.router",
+    "model.embed_tokens",
+    "lm_head",
+]
 
 # What we read under the names in a config, and about how large that is.
 _READABLE = {
     "fp8": "fp8",
+    "mxfp4": "mxfp4",
     **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "compressed-tensors float8"), "fp8"),
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "compressed-tensors float4"), "nvfp4"),
 }
@@ -33,10 +40,12 @@ def declared_formats(config: Mapping[str, Any]) -> dict[str, str]:
         if name not in _READABLE:
             raise InputError(
                 f"cannot read a checkpoint quantised with {name}; use its unquantised release, "
-                "or one in block FP8, or in FP8 or FP4 from ModelOpt or compressed-tensors"
+                "or one in block FP8 or gpt-oss's MXFP4, "
+                "or in FP8 or FP4 from ModelOpt or compressed-tensors"
             )
-    if any(_READABLE[name] == "nvfp4" for name in names):
-        return {"expert": "nvfp4"}
+    for format in "nvfp4", "mxfp4":
+        if any(_READABLE[name] == format for name in names):
+            return {"expert": format}
     return dict.fromkeys(QUANTIZABLE, "fp8") if names else {}
 
 
@@ -80,6 +89,8 @@ def describe_outputs(
     outputs: Collection[StoredWeight], draft_layers: Iterable[str]
 ) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
     """The `quantization_config` of these tensors, and ModelOpt's own file if it is theirs."""
+    if any(output.parts[0].name.endswith(BLOCKS) for output in outputs):
+        return {"quant_method": "mxfp4", "modules_to_not_convert": GPT_OSS_PLAIN}, None
     modules = {
         module_of(output.parts[0].name): output.format
         for output in outputs

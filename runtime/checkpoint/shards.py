@@ -9,7 +9,9 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from bringup.errors import InputError
 from bringup.runtime.documents import read_json
@@ -26,27 +28,47 @@ ITEM_BYTES = {
 
 
 class Stored(NamedTuple):
-    """A tensor, or a contiguous piece of one, in a file."""
+    """A tensor, or a piece of one, in a file."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
     file: Path = Path()
     start: int = 0
+    strides: tuple[int, ...] = ()  # in bytes, if it is not one run of them
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
-    def rows(self, first: int, count: int) -> "Stored":
-        """`tensor[first : first + count]`"""
-        name, dtype, (rows, *rest), file, start = self
-        start += first * math.prod(rest) * ITEM_BYTES[dtype]
-        return Stored(name, dtype, (min(count, rows - first), *rest), file, start)
+    def rows(self, first: int, count: int, step: int = 1) -> "Stored":
+        """`tensor[first::step][:count]`"""
+        name, dtype, (rows, *rest), file, start, strides = self
+        row = strides[0] if strides else math.prod(rest) * ITEM_BYTES[dtype]
+        if step > 1:
+            strides = (row * step, *self._all_strides()[1:])
+        shape = (min(count, -((first - rows) // step)), *rest)
+        return Stored(name, dtype, shape, file, start + first * row, strides)
 
     def at(self, index: int) -> "Stored":
         """`tensor[index]`"""
-        return self.rows(index, 1)._replace(shape=self.shape[1:])
+        return self.rows(index, 1)._replace(shape=self.shape[1:], strides=self.strides[1:])
+
+    def transposed(self) -> "Stored":
+        """`tensor.mT`"""
+        shape, strides = (each[:-2] + each[:-3:-1] for each in (self.shape, self._all_strides()))
+        return self._replace(shape=shape, strides=strides)
+
+    def mapped(self, mode: Literal["r", "r+"] = "r") -> np.ndarray:
+        """Its elements in the file itself, as unsigned integers."""
+        item, strides = ITEM_BYTES[self.dtype], self._all_strides()
+        span = item + sum((n - 1) * stride for n, stride in zip(self.shape, strides, strict=True))
+        memory = np.memmap(self.file, np.uint8, mode, self.start, span)
+        return np.ndarray(self.shape, f"<u{item}", memory, strides=strides)
+
+    def _all_strides(self) -> tuple[int, ...]:
+        after = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        return self.strides or tuple(count * ITEM_BYTES[self.dtype] for count in after)
 
 
 def shard_files(folder: Path) -> list[Path]:

@@ -1,9 +1,6 @@
 """Grouped-query attention."""
 
-from functools import lru_cache
-
 import torch
-from torch import Tensor
 
 from bringup.kernels.attention import Heads, KvCache
 from bringup.kernels.batch import PAGE, Batch
@@ -12,6 +9,7 @@ from bringup.kernels.terms import Terms
 from bringup.runtime.architecture import AttentionSpec
 from bringup.runtime.cache import Capacity
 from bringup.runtime.layers.builder import Builder
+from bringup.runtime.layers.rotary import rotary_table
 
 
 class Attention:
@@ -21,14 +19,20 @@ class Attention:
         weights = spec.weights(name, build.architecture.hidden_size)
         self.spec, self.ops, self.dtype = spec, build.ops, build.dtype
         self.project_in, self.project_out = (
-            build.pack(*(weights[role] for role in roles)) for roles in self.PROJECTIONS
+            build.projection(weights, roles) for roles in self.PROJECTIONS
         )
         norms = None
         if spec.qk_norm:
             norms = build.norm(weights["q_norm"]), build.norm(weights["k_norm"])
-        rotary = _rotary_table(spec, build.max_length, build.device)
         self.heads = Heads(
-            spec.heads, spec.scale, spec.gated, rotary, norms, self.project_out.fp8_input
+            spec.heads,
+            spec.scale,
+            spec.gated,
+            rotary_table(spec, build.max_length, build.device),
+            norms,
+            self.project_out.fp8_input,
+            build.weights.tensor(weights["sinks"]).float() if spec.sinks else None,
+            spec.window,
         )
 
     def allocate(self, capacity: Capacity, device: torch.device) -> KvCache:
@@ -39,11 +43,3 @@ class Attention:
         qkv = self.ops.linear(x, self.project_in)
         out = self.ops.attention(qkv, self.heads, cache, batch)
         return self.ops.linear_terms(out, self.project_out)
-
-
-@lru_cache(maxsize=2)
-def _rotary_table(spec: AttentionSpec, length: int, device: torch.device) -> Tensor:
-    """[length, 2, pairs]. Angles are in fp32, as they were in training."""
-    frequencies = 1 / spec.rope_theta ** (torch.arange(0, spec.rotary_size, 2) / spec.rotary_size)
-    angles = torch.arange(length)[:, None] * frequencies
-    return torch.stack((angles.cos(), angles.sin()), dim=1).to(device)

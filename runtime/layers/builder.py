@@ -1,5 +1,6 @@
 """What layers are built from."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,12 @@ class Builder:
 
     def pack(self, *parts: Weight) -> Packed:
         return self.ops.pack([self.weights.matrix(part) for part in parts], self.dtype)
+
+    def projection(self, weights: Mapping[str, Weight], roles: Sequence[str]) -> Packed:
+        """Those of the roles that `weights` has, as one matrix, with their biases if any."""
+        packed = self.pack(*(weights[role] for role in roles if role in weights))
+        biases = [self.weights.tensor(w) for role in roles if (w := weights.get(f"{role}_bias"))]
+        return packed._replace(bias=torch.cat(biases).to(self.dtype)) if biases else packed
 
     def norm(self, weight: Weight, fp8_output: bool = False) -> Norm:
         model = self.architecture

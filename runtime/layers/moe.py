@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bringup.kernels.batch import Batch
-from bringup.kernels.experts import Experts
+from bringup.kernels.experts import Clamp, Experts
 from bringup.kernels.linear import Rows
 from bringup.kernels.route import Router
 from bringup.kernels.terms import Terms
@@ -39,7 +39,7 @@ class Moe:
         weights = spec.weights(model.layer_name(layer), model.hidden_size)
         replicas, counts = self._tables(placement.experts[layer])
         self.router = Router(
-            build.pack(*(weights[role] for role in ("router", "shared_gate") if role in weights)),
+            build.projection(weights, ("router", "shared_gate")),
             spec.top_k,
             replicas,
             counts,
@@ -76,6 +76,9 @@ class Moe:
         self.router.replica_counts.copy_(counts)
         if change.weights:
             self.ops.put_experts(self.experts, change.slots, change.weights)
+            for held, arriving in zip(self.experts.biases, change.weights.biases, strict=True):
+                for slot, bias in zip(change.slots, arriving, strict=True):
+                    held[slot] = bias
 
     def _routed(self, x: Rows, batch: Batch) -> tuple[Terms, Tensor]:
         routes, gate = self.ops.route(x, self.router, batch)
@@ -88,7 +91,16 @@ class Moe:
         model, matrix = self.build.architecture, self.build.weights.matrix
         name = model.layer_name(self.layer)
         mlps = (model.moe.expert(name, model.hidden_size, expert) for expert in experts)
-        return self.ops.pack_experts(([*map(matrix, mlp)] for mlp in mlps), self.build.dtype)
+        packed = self.ops.pack_experts(([*map(matrix, mlp)] for mlp in mlps), self.build.dtype)
+        if model.moe.biased:
+            weights = model.moe.weights(name, model.hidden_size)
+            gate_up, down = (
+                self.build.weights.tensor(weights[role])[list(experts)].to(self.build.dtype)
+                for role in ("gate_up_bias", "down_bias")
+            )
+            halves = gate_up[:, 0::2], gate_up[:, 1::2]
+            packed = packed._replace(biases=(torch.cat(halves, dim=1), down))
+        return packed._replace(clamp=model.moe.clamp and Clamp(*model.moe.clamp))
 
     def _tables(self, experts: np.ndarray) -> list[Tensor]:
         tables = replica_tables(experts, self.exchange.placement.ranks)

@@ -1,8 +1,11 @@
 """The `config.json` settings that families share. A `Literal` lists what the runtime implements."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from bringup.runtime.architecture import Yarn
 
 Size = Annotated[int, Field(gt=0)]
 Layers = Annotated[int, Field(gt=0, le=10_000)]
@@ -18,6 +21,25 @@ class Rope(Settings):
     type: Literal["default"] = "default"  # the older name of rope_type
     rope_theta: Positive | None = None
     partial_rotary_factor: Positive | None = None
+
+
+class YarnRope(Rope):
+    rope_type: Literal["yarn"]  # type: ignore[assignment]
+    type: Literal["yarn"] = "yarn"  # type: ignore[assignment]
+    partial_rotary_factor: Literal[1] | None = None
+    factor: Annotated[float, Field(ge=1)]
+    original_max_position_embeddings: Size
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale_all_dim: Literal[0] | None = None
+
+    @property
+    def yarn(self) -> Yarn:
+        magnitude = self.attention_factor or 1 + 0.1 * math.log(self.factor)
+        length, turns = self.original_max_position_embeddings, (self.beta_fast, self.beta_slow)
+        return Yarn(self.factor, length, turns, self.truncate, magnitude)
 
 
 class Decoder(Settings):

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 
 import torch
 import torch.distributed as dist
@@ -55,6 +56,8 @@ def connect(sizes: Sizes, seconds: float) -> Link:
     """Every rank of the process group calls this, on its own current device."""
     beacon.enter("mapping the peers' memory")
     device = torch.device("cuda", torch.cuda.current_device())
+    # From a pool, ranks can pair up different buffers: pytorch/pytorch#190977.
+    os.environ["TORCH_SYMMMEM_IMPLICIT_POOL"] = "0"
     memory = symmetric.empty(sizes.mailbox_bytes, dtype=torch.uint8, device=device).zero_()
     assert dist.group.WORLD
     handle, rank = symmetric.rendezvous(memory, dist.group.WORLD), dist.get_rank()

@@ -28,7 +28,7 @@ from bringup.runtime.parallel.exchange import Exchange
 from bringup.runtime.parallel.one_sided import OneSided
 from bringup.runtime.runner import Runner
 from bringup.runtime.scheduler import Plan
-from tests.checkpoints import qwen3_5_config
+from tests.checkpoints import GPT_OSS_20B, qwen3_5_config
 
 META = torch.device("meta")
 
@@ -57,20 +57,21 @@ class AbsentWeights:
 def launch_everything():
     """Every format on one rank, and two of them on four ranks that count their load."""
     shapes = Shape(1, 1, 0, 0, 1), Shape(128, 128, 0, 0, 128), Shape(4096, 128, 8, 72, 128)
+    qwen = describe(qwen3_5_config(2048, 4, 16, 32, experts=256, top_k=8, width=512))
+    qwen = replace(qwen, mixers=qwen.mixers[2:])  # one layer of each kind
     for name in FORMATS:
-        launch_steps(name, 1, shapes)
+        launch_steps(qwen, name, "bf16" if name == "bf16" else "fp8", 1, shapes)
     for name in "fp8", "nvfp4":
-        launch_steps(name, 4, shapes[1:2])
+        launch_steps(qwen, name, "fp8", 4, shapes[1:2])
+    launch_steps(describe(GPT_OSS_20B).first_layers(2), "mxfp4", "bf16", 1, shapes[2:])
 
 
-def launch_steps(name, ranks, shapes):
-    model = describe(qwen3_5_config(2048, 4, 16, 32, experts=256, top_k=8, width=512))
-    model = replace(model, mixers=model.mixers[2:])  # one layer of each kind
+def launch_steps(model, experts, projections, ranks, shapes):
     placement = Placement.in_order(model.layers, model.moe.experts, ranks)
     exchange = Exchange(placement)
     if ranks > 1:
         exchange = OneSided(placement, 0, loopback(Sizes(128, ranks, 64, 8, 2048), META))
-    weights = AbsentWeights({"expert": name, "projection": "bf16" if name == "bf16" else "fp8"})
+    weights = AbsentWeights({"expert": experts, "projection": projections})
     ops = gpu_ops(Table())
     build = Builder(model, weights, ops, exchange, META, torch.bfloat16, 64, ranks > 1)
     runner = Runner(Model(build, lambda done, total: None), Capacity(128, 128), 64)

@@ -20,21 +20,24 @@ SHORT, LONG = ([1, 66], 2, 40), ([1, 63, 64, 65, 3000, 200, 17, 700], 12, 1000)
 
 
 @pytest.mark.parametrize(
-    ("count", "kv_heads", "size", "pairs", "gated", "workload"),
+    ("count", "kv_heads", "size", "pairs", "gated", "window", "workload"),
     [
-        (3, 1, 256, 4, True, SHORT),
-        (2, 2, 16, 8, False, SHORT),
-        on_gpu(16, 2, 256, 32, True, LONG),  # Qwen3.5-35B
-        on_gpu(32, 2, 256, 32, True, LONG),  # Qwen3.5-397B
-        on_gpu(16, 8, 64, 32, False, LONG),  # Granite
+        (3, 1, 256, 4, True, None, SHORT),
+        (2, 2, 16, 8, False, None, SHORT),
+        (2, 1, 16, 8, False, 70, ([1, 68, 150], 3, 90)),
+        on_gpu(16, 2, 256, 32, True, None, LONG),  # Qwen3.5-35B
+        on_gpu(32, 2, 256, 32, True, None, LONG),  # Qwen3.5-397B
+        on_gpu(16, 8, 64, 32, False, None, LONG),  # Granite
+        on_gpu(64, 8, 64, 32, False, 128, LONG),  # gpt-oss
     ],
 )
-def test_triton_matches_the_reference(count, kv_heads, size, pairs, gated, workload):
+def test_triton_matches_the_reference(count, kv_heads, size, pairs, gated, window, workload):
     capacity = Capacity(slots=5, pages=80)
     angles = normal(4096, pairs, dtype=torch.float32)
     norms = tuple(Norm(1 + normal(size, dtype=torch.float32, std=0.3), 1e-6) for _ in "qk")
     rotary = torch.stack((angles.cos(), angles.sin()), dim=1)
-    heads = Heads(count, size**-0.5, gated, rotary, norms if gated else None, fp8_output=True)
+    sinks = normal(count, std=2).float() if window else None
+    heads = Heads(count, size**-0.5, gated, rotary, norms if gated else None, True, sinks, window)
     shape = (2, kv_heads, capacity.pages, PAGE, size)
     ours, theirs = (
         KvCache(*torch.full(shape, torch.nan, dtype=DTYPE, device=DEVICE)) for _ in range(2)

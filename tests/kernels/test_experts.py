@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from bringup.kernels.experts import Clamp
 from bringup.kernels.formats import FORMATS
 from bringup.kernels.linear import Rows
 from bringup.kernels.ops import REFERENCE
@@ -25,6 +26,8 @@ TOLERANCES = {"bf16": 0.015, "fp8": 2 * FP8_TOLERANCE, "nvfp4": 0.015, "mxfp4": 
     [
         (5, 3, 256, 128, (1, 40)),
         (1, 1, 128, 256, (70,)),
+        (3, 2, 160, 96, (1, 20)),
+        on_gpu(32, 4, 2880, 2880, (1, 128, 1500)),
         on_gpu(256, 8, 2048, 512, (1, 5, 128, 700, 4099)),
         on_gpu(1, 1, 2048, 512, (1, 5, 128, 4099)),
         on_gpu(36, 10, 4096, 1024, (1, 128, 1500)),
@@ -34,6 +37,10 @@ def test_triton_matches_the_reference(name, slots, top_k, hidden, width, row_cou
     shapes = (width, hidden), (width, hidden), (hidden, width)
     mlps = [[FORMATS[name].quantize(uneven(*shape)) for shape in shapes] for _ in range(slots)]
     packed = {ops: ops.pack_experts(mlps, HALF) for ops in (TRITON, REFERENCE)}
+    if hidden % 128:  # as gpt-oss
+        biases = tuple(normal(slots, size, dtype=HALF) for size in (2 * width, hidden))
+        extras = {"biases": biases, "clamp": Clamp(1.7, 2.0)}
+        packed = {ops: held._replace(**extras) for ops, held in packed.items()}
     for rows in row_counts:
         # Some slots are far busier than others, and the two at the ends are another rank's.
         scores = normal(rows, slots + 2, dtype=torch.float32) + normal(slots + 2, std=0.7)
@@ -56,6 +63,7 @@ def test_experts_that_are_put_in_equal_those_packed_at_the_start(name):
     )
     held = TRITON.pack_experts([a, b, c], HALF)
     TRITON.put_experts(held, [2, 0], TRITON.pack_experts([d, e], HALF))
-    for (actual,), (expected,) in zip(held, TRITON.pack_experts([e, b, d], HALF), strict=True):
+    wanted = TRITON.pack_experts([e, b, d], HALF)
+    for (actual,), (expected,) in zip(held.matrices, wanted.matrices, strict=True):
         tensors = (actual.values, *actual.scales), (expected.values, *expected.scales)
         assert all(torch.equal(x.float(), y.float()) for x, y in zip(*tensors, strict=True))

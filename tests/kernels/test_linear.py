@@ -13,8 +13,8 @@ from tests.kernels.harness import FP8_TOLERANCE, HALF, TRITON, assert_rows_close
 
 def uneven(rows, columns):
     """Each block has a size of its own, so that a scale taken from another block shows."""
-    sizes = normal(-(-rows // 128), columns // 128, dtype=torch.float32).exp()
-    sizes = sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows]
+    sizes = normal(-(-rows // 128), -(-columns // 128), dtype=torch.float32).exp()
+    sizes = sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
     return (normal(rows, columns) * sizes * columns**-0.5).to(HALF)
 
 
@@ -25,7 +25,9 @@ def uneven(rows, columns):
 )
 def test_triton_fp8_matches_the_reference(rows, n, k):
     x, parts = Rows(uneven(rows, k)), [Fp8.quantize(uneven(n, k)) for _ in range(2)]
-    weight, expected = TRITON.pack(parts, HALF), REFERENCE.linear(x, REFERENCE.pack(parts, HALF))
+    bias = normal(2 * n, dtype=HALF) if rows == 3 else None
+    weight, plain = (ops.pack(parts, HALF)._replace(bias=bias) for ops in (TRITON, REFERENCE))
+    expected = REFERENCE.linear(x, plain)
     assert_rows_close(TRITON.linear(x, weight), expected, FP8_TOLERANCE)
     assert_rows_close(TRITON.linear_terms(x, weight).total(), expected.float(), FP8_TOLERANCE)
 

@@ -12,9 +12,9 @@ from bringup.runtime.eplb.replicas import replica_tables
 from tests.kernels.harness import DEVICE, HALF, TRITON, normal, on_gpu
 
 
-def router_of(ops, weight, placement, top_k, ranks=1, turns_from=0):
+def router_of(ops, weight, placement, top_k, ranks=1, turns_from=0, bias=None):
     replicas, counts = (torch.tensor(t, device=DEVICE) for t in replica_tables(placement, ranks))
-    project = ops.pack([Bf16(weight)], HALF)
+    project = ops.pack([Bf16(weight)], HALF)._replace(bias=bias)
     return Router(project, top_k, replicas, counts, turns_from, torch.ones_like(counts))
 
 
@@ -40,9 +40,9 @@ def test_triton_matches_the_reference(rows, hidden, experts, slots, top_k, gates
     weight = normal(experts + gates, hidden, dtype=HALF).round() / 16
     x = Rows(normal(rows + 3, hidden, dtype=HALF).round())
     x.values[0] = 0
-    results = []
+    bias, results = None if gates else normal(experts, dtype=HALF).round(), []
     for ops in TRITON, REFERENCE:
-        router = router_of(ops, weight, placement, top_k, turns_from=turns_from)
+        router = router_of(ops, weight, placement, top_k, turns_from=turns_from, bias=bias)
         routes, gate = ops.route(x, router, batch_of(rows, padding=3))
         assert (router.load - 1).sum() == rows * top_k
         assert (routes.slots[rows:] == -1).all() and not routes.weights[rows:].any()

@@ -75,6 +75,8 @@ def refusal(overrides):
         ("qwen3_5_35b", 35, 8),
         ("qwen3_5_122b", 122, 8),
         ("qwen3_5_397b", 397, 10),
+        ("gpt_oss_20b", 21, 4),
+        ("gpt_oss_120b", 117, 4),
     ],
 )
 def test_recipes_have_their_published_size(recipe, billions, active_experts):

@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.checkpoints import FP8, converted
+from tests.checkpoints import FP8, MXFP4, converted
 from tests.tiny import save_tiny
 
 
@@ -28,6 +28,14 @@ def qwen(tmp_path_factory):
 @pytest.fixture(scope="session")
 def granite(tmp_path_factory):
     return _save("granite", tmp_path_factory.mktemp("granite"))
+
+
+@pytest.fixture(scope="session")
+def gpt_oss(tmp_path_factory):
+    """The model, its bf16 checkpoint, and that in MXFP4."""
+    root = tmp_path_factory.mktemp("gpt_oss")
+    model = save_tiny("gpt_oss", root / "bf16")
+    return model, root / "bf16", converted(root / "bf16", root / "mxfp4", MXFP4)
 
 
 @pytest.fixture(params=["qwen", "granite"])

@@ -1,5 +1,6 @@
 """Whole models on the Triton path, at full width, against transformers. Weights are random."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from bringup.runtime.eplb.planner import plan
 from bringup.runtime.models import describe
 from tests.checkpoints import architecture_of
 from tests.kernels.harness import needs_gpu
-from tests.tiny import FAMILIES, granite_config, qwen3_5_config, randomize
+from tests.tiny import FAMILIES, gpt_oss_config, granite_config, qwen3_5_config, randomize
 from tests.tracing import on_ranks, random_prompts, restless, trace
 
 pytestmark = needs_gpu
@@ -34,6 +35,16 @@ FULL_WIDTH = {
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
         rope_parameters=ROPE | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+    ),
+    "gpt_oss": lambda: gpt_oss_config(
+        hidden_size=2880,
+        intermediate_size=2880,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        head_dim=64,
+        num_local_experts=8,
+        num_experts_per_tok=4,
+        sliding_window=128,
     ),
     "granite": lambda: granite_config(
         hidden_size=1024,
@@ -102,6 +113,7 @@ def _trace_restlessly(index, folder, configs):
         with restless() as switches:
             results.append(trace(config, prompts, 12, index, folder / f"rendezvous{number}"))
         assert len(switches) > 10
+        gc.collect()  # or the last graphs could be destroyed during a capture
     return results
 
 

@@ -80,7 +80,7 @@ def test_a_faulty_tensor_is_named(qwen, tmp_path, change, message):
 @pytest.mark.parametrize(
     ("scheme", "message"),
     [
-        *(({"quant_method": m}, m) for m in ("awq", "gptq", "bitsandbytes", "mxfp4")),
+        *(({"quant_method": m}, m) for m in ("awq", "gptq", "bitsandbytes")),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         (
             {

@@ -52,8 +52,10 @@ def _trace_restlessly(index, folder, configs):
     return results
 
 
-def test_rebalancing_at_every_step_gives_one_ranks_logits_in_every_format(qwen, granite, tmp_path):
-    mxfp4 = converted(granite.fused, tmp_path / "mxfp4", {"expert": "mxfp4"})
+def test_rebalancing_at_every_step_gives_one_ranks_logits_in_every_format(
+    qwen, granite, gpt_oss, tmp_path
+):
+    mxfp4 = gpt_oss[2]  # which has biases too
     nvfp4 = converted(qwen.fused, tmp_path / "nvfp4", MIXED)
     alone = [config_of(folder) for folder in (qwen.split, granite.fp8, nvfp4, mxfp4)]
     configs = [spread(config, 3, slots) for config, slots in zip(alone, (12, 15) * 2, strict=True)]
