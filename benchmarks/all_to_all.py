@@ -127,7 +127,8 @@ def main() -> None:
     say = print if rank == 0 else lambda line: None
 
     source, target = torch.randn(2, 1 << 28)
-    rate = 2 * source.nbytes / microseconds([partial(target.copy_, source)]) / 1e6
+    copy = partial(torch.neg, source, out=target)  # a graph runs `copy_` as a slower memcpy
+    rate = 2 * source.nbytes / microseconds([copy]) / 1e6
     kind = "virtual ranks on one GPU" if args.virtual_ranks else "ranks"
     say(f"{ranks} {kind}; {torch.cuda.get_device_name()} copies at {rate:.2f} TB/s")
     say("hidden payload tokens  dispatch us  TB/s  combine us  TB/s  torch us")
