@@ -9,7 +9,7 @@ run: $(INSTALLED)
 	$(BIN)/python launch.py
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -14,11 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks import peers
 from bringup.kernels import problems
 from bringup.kernels.attention import Heads, KvCache
-from bringup.kernels.batch import CHUNK, PAGE, Batch
+from bringup.kernels.batch import CHUNK, Batch
 from bringup.kernels.formats import FORMATS, Fp8
 from bringup.kernels.gpu_ops import gpu_ops
 from bringup.kernels.launch import compile_only
 from bringup.kernels.norm import Norm
+from bringup.kernels.sizes import PAGE
 from bringup.kernels.table import Table
 from bringup.kernels.timing import microseconds
 

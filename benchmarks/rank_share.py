@@ -17,9 +17,9 @@ import torch
 from benchmarks.virtual_ranks import loopback
 from bringup.kernels import problems
 from bringup.kernels.all_to_all import Sizes
-from bringup.kernels.batch import PAGE
 from bringup.kernels.gpu_ops import gpu_ops
 from bringup.kernels.launch import compile_only
+from bringup.kernels.sizes import PAGE
 from bringup.kernels.table import Table
 from bringup.kernels.timing import microseconds
 from bringup.runtime.architecture import Architecture

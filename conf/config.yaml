@@ -12,13 +12,10 @@ defaults:
 stages: [record, convert, place, tune, infer, bench, gsm8k]
 
 hydra:
-  # Everything is written under workdir, and nothing by Hydra for a single run.
+  # Everything is written under workdir, and nothing by Hydra.
   output_subdir: null
   run:
     dir: .
-  sweep:
-    dir: ${workdir}/sweeps
-    subdir: .
   help:
     app_name: bringup
     template: |
@@ -32,6 +29,14 @@ hydra:
         stages=[NAME,...]                these stages, and whatever they need
         dry_run=true                     print the plan and what is cached
         workdir=DIR summary=FILE         where results go
+        -m quant=fp8,nvfp4               a sweep; baseline=N picks the member to compare with
+        cluster=slurm detach=true        submit the jobs, and exit
+        force=[NAME,...]                 run these stages again
         --cfg job                        print every setting
+
+      In place of overrides, each with an optional workdir=DIR:
+
+        status [SWEEP], cancel SWEEP     SLURM sweeps
+        artifacts [STAGE], clear STAGE[/KEY], clear all
 
       $APP_CONFIG_GROUPS

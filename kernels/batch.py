@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-PAGE = 64  # tokens in a page of the KV cache
 CHUNK = 64  # the most rows of a prompt that one program works on
 
 

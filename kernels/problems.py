@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bringup.kernels.batch import Batch
-from bringup.kernels.delta_net import JOURNAL, DeltaState, DeltaWeights, decode
+from bringup.kernels.delta_net import DeltaState, DeltaWeights, decode
 from bringup.kernels.delta_net.gpu import delta_net
 from bringup.kernels.experts import Experts, Mlp
 from bringup.kernels.experts import gpu as experts
@@ -19,6 +19,7 @@ from bringup.kernels.norm.gpu import add_norm
 from bringup.kernels.ops import REFERENCE
 from bringup.kernels.route import Routes
 from bringup.kernels.search import Problem
+from bringup.kernels.sizes import JOURNAL
 from bringup.kernels.table import TOKEN_COUNTS, Table
 from bringup.kernels.terms import Terms
 

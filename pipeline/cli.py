@@ -1,85 +1,90 @@
-"""The command: check, download, run, report."""
+"""The command line: Hydra's overrides, a sweep over them, or one of the management commands."""
 
+import itertools
 import sys
-import time
-import uuid
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from bringup.errors import InputError
-from bringup.pipeline.config import Config, parse, schema
-from bringup.pipeline.execute import StageError, Supervision, execute
-from bringup.pipeline.fit import misfit
-from bringup.pipeline.plan import Plan, make_plan
-from bringup.pipeline.report import Display, write_summary
-from bringup.pipeline.signals import StopRequests, on_stop_signals, quit_now
-from bringup.pipeline.source import download
-from bringup.pipeline.store import Store
-from bringup.pipeline.tracking import Tracker, redact
+from bringup.pipeline import manage
+from bringup.pipeline.config import parse, schema
+from bringup.pipeline.launch import LaunchError, launch, naming
+from bringup.pipeline.signals import on_stop_signals, quit_now
+from bringup.pipeline.tracking import redact
+
+MULTIRUN = ("-m", "--multirun")
+MOST_MEMBERS = 1000
 
 
 def main() -> None:
+    """Hydra would run a sweep's members one by one, so it is shown only the first."""
     ConfigStore.instance().store("schema", schema())
-    _application()
+    arguments = sys.argv[1:]
+    with _short_errors():
+        if arguments and arguments[0] in manage.COMMANDS:
+            return manage.run(*arguments)
+        members = {}
+        if set(arguments) & set(MULTIRUN):
+            overrides = [each for each in arguments if "=" in each and each[0] != "-"]
+            members = expand(overrides)
+            options = [each for each in arguments if each not in (*overrides, *MULTIRUN)]
+            sys.argv[1:] = [*options, *next(iter(members.values()))]
+
+    @hydra.main(config_path="pkg://bringup.conf", config_name="config", version_base="1.3")
+    def application(first: DictConfig) -> None:
+        on_stop_signals(quit_now)
+        with _short_errors():
+            configs = {} if members else {"": parse(first)}
+            for name, overrides in members.items():
+                with naming(name), _hydra_errors():
+                    composed = hydra.compose(HydraConfig.get().job.config_name, overrides)
+                    configs[name] = parse(composed)
+            launch(configs, arguments)
+
+    application()
 
 
-@hydra.main(config_path="pkg://bringup.conf", config_name="config", version_base="1.3")
-def _application(composed: DictConfig) -> None:
-    on_stop_signals(quit_now)
+def expand(overrides: list[str]) -> dict[str, list[str]]:
+    """Each member's overrides, named by those that vary."""
+    with _hydra_errors():
+        parsed = OverridesParser.create().parse_overrides(overrides)
+    axes, size = [], 1
+    for override in parsed:
+        choices = [str(override.input_line)]
+        if override.is_sweep_override():
+            with _hydra_errors():
+                values = itertools.islice(override.sweep_string_iterator(), MOST_MEMBERS + 1)
+                choices = [f"{override.get_key_element()}={v}" for v in dict.fromkeys(values)]
+        axes.append(choices)
+        size *= len(choices)
+    if not 0 < size <= MOST_MEMBERS:
+        raise InputError(f"a sweep must have from 1 to {MOST_MEMBERS:,} members")
+    return {
+        " ".join(each for each, axis in zip(member, axes, strict=True) if len(axis) > 1): [*member]
+        for member in itertools.product(*axes)
+    }
+
+
+@contextmanager
+def _hydra_errors() -> Iterator[None]:
     try:
-        launch(parse(composed))
-    except (InputError, StageError, OSError) as error:
+        yield
+    except HydraException as error:
+        raise InputError(str(error).partition("\nConfig search path")[0].strip()) from None
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, LaunchError, OSError) as error:
         sys.exit(f"error: {redact(str(error))}")
     except KeyboardInterrupt:
         quit_now()
-
-
-def launch(config: Config) -> None:
-    store = Store(Path(config.workdir).expanduser().resolve(), read_only=config.dry_run)
-    run_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-    display = Display()
-    summary = Path(config.summary).expanduser() if config.summary else None
-    if summary and summary.is_dir():
-        raise InputError(f"summary={config.summary} is a folder; name a file")
-    plan = make_plan(config, store, run_name)
-    problem = misfit(plan, store.workdir)
-    if problem and not config.dry_run:
-        raise InputError(problem)
-    if summary:
-        summary.parent.mkdir(parents=True, exist_ok=True)
-    display.heading(plan)
-
-    def report(plan: Plan) -> None:
-        if summary:
-            write_summary(plan, summary)
-        display.table(plan, store.workdir)
-
-    if config.dry_run:
-        report(plan)
-        if problem:
-            display.say(f"This machine would refuse the run: {problem}")
-        return
-    for step in plan.pending:
-        step.stage.fetch(plan.setup)
-    if plan.needs_download:
-        download(config.model)
-        plan = make_plan(config, store, run_name)  # now by revision, and with the files audited
-        if problem := misfit(plan, store.workdir):
-            raise InputError(problem)
-    tracker = Tracker(config, plan, store.workdir)
-    supervision = Supervision(
-        display, tracker.log_step, StopRequests(), config.cluster.timeout_minutes
-    )
-    with tracker.running():
-        try:
-            for step in plan.steps:
-                if step.status != "planned":
-                    tracker.log_step(step)
-            with display.bars:
-                execute(plan, store.workdir / "logs" / run_name, supervision)
-        finally:
-            report(plan)
-            display.say(f"MLflow run {tracker.run_id} in {tracker.uri}")

@@ -1,13 +1,14 @@
 """The typed schema of the whole config, and the checks that types cannot express."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bringup.errors import InputError
+from bringup.pipeline.cluster.settings import Cluster
 from bringup.pipeline.setup import Eplb, Quant
 from bringup.pipeline.stage import Stage, stage_types
 from bringup.runtime.config import EngineConfig
@@ -50,10 +51,7 @@ class EngineSettings:
     cache_tokens: int | None = EngineConfig.cache_tokens
 
 
-@dataclass(frozen=True)
-class Cluster:
-    name: str = "local"
-    timeout_minutes: int | None = None  # of each job
+MANNER = ("dry_run", "detach", "force", "baseline", "summary")  # how to launch, and not what
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,9 @@ class Config:
     ranks: int = 1
     workdir: str = "work"
     dry_run: bool = False
+    detach: bool = False  # exit once the jobs are submitted
+    force: list[str] = field(default_factory=list)  # stages to run again, with what reads them
+    baseline: int = 0  # the member that reports compare the others with
     summary: str | None = None
     model: Model = field(default_factory=Model)
     quant: Quant = field(default_factory=Quant)
@@ -75,11 +76,17 @@ class Config:
         values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Stage)}
 
+    def experiment(self) -> dict[str, Any]:
+        """The settings that say what to run. Commands that agree on them are the same sweep."""
+        return {key: value for key, value in asdict(self).items() if key not in MANNER}
+
     def check(self) -> None:
         if not self.stages:
             raise InputError(f"stages is empty; choose from: {', '.join(self.sections())}")
         for name in self.stages:
             require_choice("stages", name, *self.sections())
+        for name in self.force:
+            require_choice("force", name, *self.sections())
         require_choice("model.weights", self.model.weights, "checkpoint", "random")
         require_choice("engine.name", self.engine.name, "native")
         require_choice("engine.device", self.engine.device, "auto", "cpu", "cuda")
@@ -88,11 +95,25 @@ class Config:
         require_choice("engine.exchange", self.engine.exchange, "auto", "collectives")
         if self.engine.share_gpu and self.engine.exchange == "collectives":
             raise InputError("engine.share_gpu needs engine.exchange=auto: NCCL refuses to share")
-        require_choice("cluster.name", self.cluster.name, "local")
+        self._check_cluster()
         require_positive("", self, "ranks")
-        require_positive("cluster.", self.cluster, "timeout_minutes")
         sizes = "max_sequences", "max_step_tokens", "max_length", "cache_tokens"
         require_positive("engine.", self.engine, *sizes, "stall_seconds")
+
+    def _check_cluster(self) -> None:
+        cluster = self.cluster
+        require_choice("cluster.name", cluster.name, "local", "slurm")
+        sizes = "ranks_per_node", "cpus_per_rank", "memory_gib_per_rank", "gpu_memory_gib"
+        require_positive("cluster.", cluster, "timeout_minutes", "max_jobs", "poll_seconds", *sizes)
+        kinds = [name for name, stage in self.sections().items() if stage.needs != "engine"]
+        for kind, flags in cluster.jobs.items():
+            require_choice("cluster.jobs", kind, *kinds, "engine")
+            if not isinstance(flags, dict):
+                raise InputError(f"cluster.jobs.{kind} must map sbatch's flags to their values")
+        if self.detach and cluster.is_local:
+            raise InputError("detach=true needs cluster=slurm: local jobs end with their launcher")
+        if self.engine.share_gpu and cluster.nodes_for(max(self.ranks, 1)) > 1:
+            raise InputError("engine.share_gpu needs all ranks on one node")
 
 
 def schema() -> DictConfig:

@@ -1,20 +1,24 @@
-"""Whether a plan fits this machine's GPUs, memory and disks, and what to try if not."""
+"""Whether a plan fits its machines' GPUs, memory and disks, and what to try if not."""
 
 import shutil
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from bringup.errors import InputError
 from bringup.pipeline.machine import host_memory
 from bringup.pipeline.plan import Plan, Step
-from bringup.pipeline.setup import Quant, Setup
+from bringup.pipeline.setup import Eplb, Quant, Setup
 from bringup.pipeline.source import hub_cache
+from bringup.runtime.capacity import cache_bytes, fit_capacity
 from bringup.runtime.config import EngineConfig
 from bringup.runtime.memory import weight_bytes
 
 WEIGHT_SHARE = 0.9  # of a device's memory; the cache and activations need the rest
-CPU_RANK_BYTES = 2**29  # a process that has imported torch
+RANK_BYTES = 2**29  # a process that has imported torch, or its CUDA context
 
 
 def gib(size: float) -> str:
@@ -28,10 +32,36 @@ def rank_bytes(setup: Setup, engine: EngineConfig) -> int:
     )
 
 
-def misfit(plan: Plan, workdir: Path) -> str | None:
+def memory_per_rank(plan: Plan) -> dict[str, int]:
+    """What a rank will hold, by the rule with which it sizes its caches."""
+    setup, engine = plan.setup, plan.engine
+    bare = rank_bytes(replace(setup, eplb=Eplb()), engine)
+    parts = {"weights": bare, "spare slots": rank_bytes(setup, engine) - bare}
+    if (memory := device_bytes(plan)) is not None:
+        sharing = 1 if plan.gpus and not engine.share_gpu else setup.ranks
+        free = memory - sharing * (sum(parts.values()) + RANK_BYTES)
+        with suppress(InputError):  # `misfit` tells of that
+            slots, pages = fit_capacity(engine, free // (1 if plan.gpus else engine.nodes))
+            slot_bytes, page_bytes = cache_bytes(engine)
+            parts |= {"KV cache": pages * page_bytes, "recurrent state": slots * slot_bytes}
+    return parts
+
+
+def misfit(plan: Plan) -> str | None:
     if any(step.stage.needs == "engine" for step in plan.pending):
-        return _memory(plan) or _gpu_count(plan) or _disk(plan, workdir)
-    return _disk(plan, workdir)
+        return _memory(plan) or _gpu_count(plan)
+    return None
+
+
+def device_bytes(plan: Plan) -> int | None:
+    """Of the smallest GPU, or of the host memory that the ranks share."""
+    if plan.gpus:
+        return min(
+            filter(None, (gpu.memory for gpu in plan.gpus[: plan.setup.ranks])), default=None
+        )
+    if plan.cluster.is_local:
+        return host_memory()
+    return plan.cluster.memory_gib_per_rank * plan.setup.ranks * 2**30
 
 
 def _gpu_count(plan: Plan) -> str | None:
@@ -46,17 +76,14 @@ def _gpu_count(plan: Plan) -> str | None:
 
 def _memory(plan: Plan) -> str | None:
     setup = plan.setup
-    sizes = [gpu.memory for gpu in plan.gpus[: setup.ranks] if gpu.memory]
-    if plan.gpus and not sizes:
+    if (memory := device_bytes(plan)) is None:
         return None
-    memory = min(sizes) if plan.gpus else host_memory()
-
     ranks_here = setup.ranks if plan.engine.share_gpu else min(setup.ranks, len(plan.gpus) or 1)
 
     def need(setup: Setup) -> int:
         weights = rank_bytes(setup, plan.engine)
         if not plan.gpus:
-            return setup.ranks * (weights + CPU_RANK_BYTES)
+            return setup.ranks * (weights + RANK_BYTES)
         return setup.ranks * weights if plan.engine.share_gpu else weights
 
     def fits(setup: Setup) -> bool:
@@ -79,7 +106,7 @@ def _memory(plan: Plan) -> str | None:
     depths = range(1, setup.architecture.layers)
     if layers := bisect_left(depths, True, key=lambda count: not fits(cut(count))):
         options.append(f"model.weights=random model.layers={layers} ranks={ranks_here}")
-    where = "on each GPU, which has" if plan.gpus else "on CPU, and this machine has"
+    where = "on each GPU, which has" if plan.gpus else "on CPU, and there are"
     return (
         f"the model is too large for memory: with ranks={setup.ranks} its weights need "
         f"{gib(need(setup))} {where} {gib(memory)} ({WEIGHT_SHARE:.0%} may hold weights). "
@@ -87,13 +114,18 @@ def _memory(plan: Plan) -> str | None:
     )
 
 
-def _disk(plan: Plan, workdir: Path) -> str | None:
-    setup = plan.setup
-    writes = [(workdir, sum(_unwritten(step, setup) for step in plan.pending))]
-    if plan.needs_download:
-        writes.append((hub_cache(), plan.download_bytes))
+def writes(plans: Sequence[Plan]) -> tuple[int, int]:
+    """The bytes of results still to write, and of downloads."""
+    results = {step.key: _unwritten(step, plan.setup) for plan in plans for step in plan.pending}
+    downloads = {plan.setup.name: plan.download_bytes for plan in plans if plan.needs_download}
+    return sum(results.values()), sum(downloads.values())
+
+
+def disk_misfit(plans: Sequence[Plan], workdir: Path) -> str | None:
+    results, downloads = writes(plans)
+    places = [(workdir, results), *([(hub_cache(), downloads)] if downloads else [])]
     totals: dict[int, int] = defaultdict(int)
-    for path, size in writes:
+    for path, size in places:
         folder = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
         totals[disk := folder.stat().st_dev] += size
         if totals[disk] > (free := shutil.disk_usage(folder).free):

@@ -5,26 +5,28 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from bringup.errors import InputError
 from bringup.pipeline import rebalancing
+from bringup.pipeline.machine import environment, visible_gpus
 from bringup.pipeline.plan import Step
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context
-from bringup.pipeline.store import locked
+from bringup.pipeline.store import Manifest, Store, locked
 from bringup.runtime.config import EngineConfig, Progress
 
 if TYPE_CHECKING:
     from bringup.runtime.engine import Engine
 
+EVENTS = "events.jsonl"
 GRACE_SECONDS = 10  # for an interrupted job to stop by itself
 
 
@@ -33,73 +35,106 @@ class Job:
     steps: list[Step]
     setup: Setup
     engine: EngineConfig
-    events: Path
-    launcher_pid: int
-    cuda_visible_devices: str | None
+    folder: Path
+    launcher_pid: int | None = None  # of a local job
+    devices: str = ""  # a local job's CUDA_VISIBLE_DEVICES
 
     def __call__(self) -> None:
-        launcher = self._enter()
+        for number in (signal.SIGINT, signal.SIGTERM):  # submitit would ignore SIGTERM
+            signal.signal(number, signal.default_int_handler)
+        with ExitStack() as stack:
+            if self.launcher_pid:
+                self._tie_to(psutil.Process(self.launcher_pid), stack)
+            elif self.engine.nodes > 1 and self.steps[0].stage.needs == "engine":
+                self._shared.mkdir(mode=0o700, exist_ok=True)
+                if node := int(os.environ["SLURM_PROCID"]):
+                    from bringup.runtime.remote import host_ranks
+
+                    return host_ranks(self.engine, node, self._shared, self._over.exists)
+                stack.callback(self._over.touch)
+            self._emit("pid", pid=os.getpid(), restarts=self._restarts)
+            self._run_all()
+
+    @property
+    def _restarts(self) -> int:
+        return 0 if self.launcher_pid else int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+    @property
+    def _shared(self) -> Path:
+        return self.folder / f"nodes-{self._restarts}"
+
+    @property
+    def _over(self) -> Path:
+        return self._shared / "over"
+
+    def _tie_to(self, launcher: psutil.Process, stack: ExitStack) -> None:
+        os.setsid()  # whatever the job starts can now be killed as one group
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        threading.Thread(target=_follow, args=(launcher,), daemon=True).start()
+        stack.callback(lambda: None if is_alive(launcher) else os.killpg(0, signal.SIGKILL))
+        # submitit's local executor takes only indices, whose order is not CUDA's.
+        os.environ["CUDA_VISIBLE_DEVICES"] = self.devices
+
+    def _run_all(self) -> None:
         try:
             with ExitStack() as stack:
                 engine = cache(lambda: stack.enter_context(self._start_engine()))
-                for step in self.steps:
+                for step in self._in_turn():
                     self._run(step, engine)
         except Exception as error:
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             self._emit("error", text=f"{kind}{error}")
             raise
-        finally:
-            if not is_alive(launcher):
-                os.killpg(0, signal.SIGKILL)
 
-    def _enter(self) -> psutil.Process:
-        launcher = psutil.Process(self.launcher_pid)
-        os.setsid()  # whatever the job starts can now be killed as one group
-        for number in (signal.SIGINT, signal.SIGTERM):  # submitit would ignore SIGTERM
-            signal.signal(number, signal.default_int_handler)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        threading.Thread(target=_follow, args=(launcher,), daemon=True).start()
-        # submitit's local executor overwrites this with indices, and loses UUIDs and MIG slices.
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        if self.cuda_visible_devices is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = self.cuda_visible_devices
-        self._emit("pid", pid=os.getpid())
-        return launcher
+    def _in_turn(self) -> Iterator[Step]:
+        """Each step under its lock. One that another job is making is left for last."""
+        queue = [(step, False) for step in self.steps]
+        for step, wait in queue:
+            assert step.result is not None
+            try:
+                with locked(step.result.lock, wait):
+                    yield step
+            except BlockingIOError:
+                queue.append((step, True))
 
     def _run(self, step: Step, engine: Callable[[], "Engine"]) -> None:
         result = step.result
         assert result is not None
         self._emit("start", stage=step.name)
-        with locked(result.lock):
-            if result.read():  # another launcher made it meanwhile
-                self._emit("end", stage=step.name, status="cached")
-                return
-            try:
-                start = time.monotonic()
-                context = Context(
-                    setup=self.setup,
-                    dir=result.begin(),
-                    inputs={other.name: other.dir for other in step.inputs},
-                    progress=self._progress(step.name),
-                    say=partial(self._say, step.name),
-                    start_engine=engine,
-                )
-                metrics = {name: float(value) for name, value in step.stage.run(context).items()}
-                precision = {}
-                if step.stage.needs == "engine":
-                    info = engine().info
-                    precision = {"activations": info.activations, "kv_cache": info.kv_dtype}
-                    metrics |= rebalancing.report(engine().rounds, self.setup, context.dir)
-                    engine().rounds.clear()
-                result.publish(metrics, time.monotonic() - start, **precision)
-            finally:
-                result.discard()
+        if step.read():  # another job made it meanwhile
+            return self._emit("end", stage=step.name, status="cached")
+        step.require_same_files(self.setup, Store(self.folder, read_only=True))
+        try:
+            began, start = time.time(), time.monotonic()
+            context = Context(
+                setup=self.setup,
+                dir=result.begin(),
+                inputs={other.name: other.dir for other in step.inputs},
+                progress=self._progress(step.name),
+                say=partial(self._say, step.name),
+                start_engine=engine,
+            )
+            metrics = {name: float(value) for name, value in step.stage.run(context).items()}
+            precision = {}
+            if step.stage.needs == "engine":
+                info = engine().info
+                precision = {"activations": info.activations, "kv_cache": info.kv_dtype}
+                metrics |= rebalancing.report(engine().rounds, self.setup, context.dir)
+                engine().rounds.clear()
+            seconds = time.monotonic() - start
+            result.publish(Manifest(metrics, seconds, {}, precision, began, self._machine()))
+        finally:
+            result.discard()
         self._emit("end", stage=step.name, status="done")
+
+    def _machine(self) -> dict[str, str]:
+        job = {} if self.launcher_pid else {"slurm_job_id": os.environ["SLURM_JOB_ID"]}
+        return environment(visible_gpus() if self.setup.device == "cuda" else []) | job
 
     def _start_engine(self) -> "Engine":
         from bringup.runtime.engine import Engine
 
-        config = self.engine
+        config = replace(self.engine, shared_folder=self._shared if self.engine.nodes > 1 else None)
         for source in self.steps[0].inputs:
             config = source.stage.configure(config, source.dir)
         return Engine(config, self._progress("loading the model"))
@@ -119,8 +154,17 @@ class Job:
         self._emit("say", text=f"{stage}: {text}")
 
     def _emit(self, kind: str, **details: object) -> None:
-        with self.events.open("a") as file:
+        with (self.folder / EVENTS).open("a") as file:
             file.write(json.dumps({"kind": kind, **details}) + "\n")
+
+
+def read_events(folder: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+    """The whole lines from `offset` on, and where the next will start."""
+    with suppress(FileNotFoundError), (folder / EVENTS).open("rb") as file:
+        file.seek(offset)
+        lines = [line for line in file if line.endswith(b"\n")]
+        return [json.loads(line) for line in lines], offset + sum(map(len, lines))
+    return [], offset
 
 
 def is_alive(process: psutil.Process) -> bool:

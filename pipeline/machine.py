@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Gpu(NamedTuple):
     name: str
     memory: int | None  # bytes; a MIG slice does not tell
     driver: str
+    id: str = ""  # for CUDA_VISIBLE_DEVICES
 
 
 def visible_gpus() -> list[Gpu]:
@@ -29,7 +31,7 @@ def visible_gpus() -> list[Gpu]:
         return []
     rows = [line.split(", ") for line in listing.stdout.splitlines() if line.count(", ") == 4]
     gpus = {
-        (index, uuid): Gpu(name, int(mib) << 20 if mib.isdigit() else None, driver)
+        (index, uuid): Gpu(name, int(mib) << 20 if mib.isdigit() else None, driver, uuid)
         for index, uuid, name, mib, driver in rows
     }
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -38,7 +40,8 @@ def visible_gpus() -> list[Gpu]:
     visible = []
     for entry in map(str.strip, selection.split(",")):
         if entry.startswith("MIG-"):
-            return [next(iter(gpus.values()))._replace(memory=None)]  # a process sees one slice
+            # A process sees one slice.
+            return [next(iter(gpus.values()))._replace(memory=None, id=entry)]
         matches = [
             gpu
             for (index, uuid), gpu in gpus.items()
@@ -60,11 +63,15 @@ def host_memory() -> int:
 
 def environment(gpus: list[Gpu]) -> dict[str, str]:
     """All that a measurement depends on, but for our own code."""
-    found = {
-        "python": platform.python_version(),
+    return libraries() | {
         "cpu": f"{psutil.cpu_count()} x {_cpu_name()}",
         "gpus": ", ".join(f"{gpu.name} (driver {gpu.driver})" for gpu in gpus) or "none",
     }
+
+
+@cache
+def libraries() -> dict[str, str]:
+    found = {"python": platform.python_version()}
     for library in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             found[library] = metadata.version(library)

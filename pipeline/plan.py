@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-import bringup
 from bringup.errors import InputError
+from bringup.pipeline.cluster.settings import Cluster
+from bringup.pipeline.code import Code
 from bringup.pipeline.config import Config
-from bringup.pipeline.machine import Gpu, environment, visible_gpus
+from bringup.pipeline.machine import Gpu, environment, libraries, visible_gpus
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.source import find_source
 from bringup.pipeline.stage import Stage
@@ -19,7 +20,7 @@ from bringup.runtime.tokenizer import read_tokenizer
 Status = Literal["planned", "cached", "skipped", "done", "failed"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     name: str
     stage: Stage
@@ -29,6 +30,17 @@ class Step:
     result: Result | None = None  # None if skipped
     inputs: list["Step"] = field(default_factory=list)  # without the skipped ones
     manifest: Manifest | None = None
+    files: dict[str, str] = field(default_factory=dict)  # the hashes of those that it reads
+    stale: Manifest | None = None  # a result that it was forced to replace
+
+    def read(self) -> Manifest | None:
+        assert self.result is not None
+        return None if (manifest := self.result.read()) == self.stale else manifest
+
+    def require_same_files(self, setup: Setup, store: Store) -> None:
+        for name, path in self.stage.files(setup).items():
+            if store.content(path) != self.files[name]:
+                raise InputError(f"{path} has changed since the launch; launch again")
 
     @property
     def dir(self) -> Path:
@@ -47,6 +59,8 @@ class Plan:
     gpus: list[Gpu]
     steps: list[Step]  # inputs first
     download_bytes: int  # of the checkpoint, if the hub's cache lacks it
+    code: Code
+    cluster: Cluster
 
     @property
     def pending(self) -> list[Step]:
@@ -58,10 +72,8 @@ class Plan:
 
 
 def make_plan(config: Config, store: Store, run_name: str) -> Plan:
-    gpus = [] if config.engine.device == "cpu" else visible_gpus()
-    if config.engine.device == "cuda" and not gpus:
-        raise InputError("engine.device=cuda, but nvidia-smi and CUDA_VISIBLE_DEVICES give no GPU")
-    source = find_source(config.model, store)
+    gpus, cluster = _gpus(config, store), config.cluster
+    source = store.remember(config.model, lambda: find_source(config.model, store))
     setup = Setup(
         name=str(config.model.path),
         config=source.config,
@@ -82,12 +94,17 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
             "engine.activations=stored needs a checkpoint with input scales, as quant=nvfp4 makes"
         )
     steps = _steps(config, setup)
-    measured_on = environment(gpus[: setup.ranks]), _code_hash(store)
+    code = store.remember("code", lambda: Code(store.workdir))
+    machine = environment(gpus[: setup.ranks]) if cluster.is_local else cluster.hardware()
+    measured_on = machine, libraries(), code.hash("kernels/", "runtime/")
+    forced = set(config.force)
     for step in steps:
         stage = step.stage
         if step.status == "skipped":
             continue
-        files = {name: store.content(path) for name, path in stage.files(setup).items()}
+        step.files = files = {
+            name: store.content(path) for name, path in stage.files(setup).items()
+        }
         inputs = {other.name: other.key for other in step.inputs}
         parts = [step.name, stage.version, asdict(stage) | files, inputs, stage.depends_on(setup)]
         if stage.measures or stage.needs == "engine":
@@ -103,14 +120,28 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
             ]
         step.key = digest(parts if stage.cacheable else run_name)
         step.result = store.result(step.name, step.key, stage.resumable)
-        if manifest := step.result.read():
+        if step.name in forced or forced & inputs.keys():
+            forced.add(step.name)
+            step.stale = step.result.read()
+        elif manifest := step.result.read():
             step.status, step.manifest = "cached", manifest
-    plan = Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes)
+    plan = Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes, code, cluster)
     others = (step.stage for step in plan.pending if step.name != "convert")
     runs_model = any(stage.needs != "cpu" and stage.reads_weights for stage in others)
-    if runs_model and isinstance(setup.source.weights, Path) and not source.missing_bytes:
-        read_tokenizer(setup.source.weights)  # or a bad one would show only after converting
+    if runs_model and isinstance(folder := setup.source.weights, Path) and not source.missing_bytes:
+        # Or a bad one would show only after converting.
+        store.remember(["tokenizer", str(folder)], lambda: read_tokenizer(folder))
     return plan
+
+
+def _gpus(config: Config, store: Store) -> list[Gpu]:
+    if config.engine.device == "cpu":
+        return []
+    if not config.cluster.is_local:
+        return config.cluster.declared_gpus(config.ranks)
+    if not (gpus := store.remember("gpus", visible_gpus)) and config.engine.device == "cuda":
+        raise InputError("engine.device=cuda, but nvidia-smi and CUDA_VISIBLE_DEVICES give no GPU")
+    return gpus
 
 
 def _steps(config: Config, setup: Setup) -> list[Step]:
@@ -147,11 +178,5 @@ def _engine(config: Config, setup: Setup) -> EngineConfig:
     settings = asdict(replace(config.engine, device=setup.device))
     del settings["name"]
     online = {key: getattr(config.eplb, key) for key in ("layer_updates_per_iter", "window_tokens")}
-    return EngineConfig(model, setup.ranks, **settings, **online)
-
-
-def _code_hash(store: Store) -> str:
-    package = Path(bringup.__file__).parent
-    return store.contents(
-        file for folder in ("kernels", "runtime") for file in (package / folder).rglob("*.py")
-    )
+    nodes = config.cluster.nodes_for(setup.ranks)
+    return EngineConfig(model, setup.ranks, **settings, **online, nodes=nodes)

@@ -2,14 +2,18 @@
 
 import json
 import math
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 from rich.table import Table
 
-from bringup.pipeline.fit import gib, rank_bytes
+from bringup.pipeline.fit import gib, memory_per_rank, rank_bytes, writes
 from bringup.pipeline.plan import Plan, Step
+from bringup.pipeline.sweep import Member, Task
 
 COLOURS = {"done": "green", "cached": "cyan", "skipped": "dim", "failed": "red", "planned": ""}
 SHOWN = ("eplb_balance", "eplb_slots_moved")  # for any stage that has them
@@ -18,7 +22,8 @@ SHOWN = ("eplb_balance", "eplb_slots_moved")  # for any stage that has them
 class Display:
     """Bars on a terminal; elsewhere, a line as each stage starts and ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, named: bool = False) -> None:
+        self.named = named  # whether there are several members to tell apart
         self.console = Console(markup=False, highlight=False, emoji=False)
         self.bars = Progress(
             "{task.description}",
@@ -30,28 +35,31 @@ class Display:
             refresh_per_second=4,
             disable=not self.console.is_terminal,
         )
-        self.tasks: dict[str, TaskID] = {}
+        self._bars_of: dict[Task, dict[str, TaskID]] = {}
 
     def say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)
 
-    def start(self, stage: str) -> None:
+    def start(self, task: Task, stage: str) -> None:
         if self.bars.disable:
-            self.say(f"{stage}: running")
-        self.progress(stage, 0, None)
+            self.say(f"{self._label(task, stage)}: running")
+        self.progress(task, stage, 0, None)
 
-    def progress(self, label: str, done: int, total: int | None) -> None:
-        if label not in self.tasks:
-            self.tasks[label] = self.bars.add_task(label, total=None)
-        self.bars.update(self.tasks[label], completed=done, total=total)
+    def progress(self, task: Task, label: str, done: int, total: int | None) -> None:
+        if label not in (own := self._bars_of.setdefault(task, {})):
+            own[label] = self.bars.add_task(escape(self._label(task, label)), total=None)
+        self.bars.update(own[label], completed=done, total=total)
 
-    def end(self, step: Step) -> None:
-        while self.tasks:
-            self.bars.remove_task(self.tasks.popitem()[1])
-        self.say(f"{step.name}: {step.status} ({_seconds(step)} s)")
+    def clear(self, task: Task) -> None:
+        for bar in self._bars_of.pop(task, {}).values():
+            self.bars.remove_task(bar)
 
-    def heading(self, plan: Plan) -> None:
-        setup = plan.setup
+    def end(self, task: Task, step: Step) -> None:
+        self.clear(task)
+        self.say(f"{self._label(task, step.name)}: {step.status} ({_seconds(step)} s)")
+
+    def heading(self, member: Member) -> None:
+        plan, setup = member.plan, member.plan.setup
         device = plan.gpus[0].name if plan.gpus else "CPU"
         self.say(
             f"{setup.name}{' with RANDOM weights' * setup.random_weights}: "
@@ -59,15 +67,49 @@ class Display:
             f"ranks={setup.ranks} on {device}, "
             f"{gib(rank_bytes(setup, plan.engine))} of weights per rank"
         )
-        if plan.needs_download:
-            self.say(f"to download: about {gib(plan.download_bytes)}")
 
-    def table(self, plan: Plan, workdir: Path) -> None:
+    def detached(self, sweep: str, workdir: str) -> None:
+        where = shlex.quote(f"workdir={workdir}")
+        self.say(
+            "The jobs go on. The same command, without detach=true, follows them and completes "
+            f"the MLflow runs.\nOr replace its arguments with `status {sweep} {where}`, "
+            f"or `cancel {sweep} {where}`"
+        )
+
+    def forecast(self, members: Sequence[Member], tasks: Sequence[Task]) -> None:
+        jobs = Table("job", "stages", "nodes", "GPUs", "members", "after", box=None, pad_edge=False)
+        numbers = {task: str(index) for index, task in enumerate(tasks, 1)}
+        for task in tasks:
+            nodes, _, gpus = task.resources
+            stages, after = (step.name for step in task.steps), map(numbers.__getitem__, task.after)
+            counts = nodes, nodes * gpus, len(task.members)
+            jobs.add_row(numbers[task], " ".join(stages), *map(str, counts), " ".join(after))
+        self.console.print(jobs if tasks else "no job: everything is cached")
+        for member in members:
+            parts = (f"{name} {gib(size)}" for name, size in memory_per_rank(member.plan).items())
+            self.say(f"memory per rank{f' ({member.name})' * self.named}: {', '.join(parts)}")
+        results, downloads = writes([member.plan for member in members])
+        self.say(f"disk: {gib(results)} of results, and {gib(downloads)} to download")
+
+    def results(self, members: Sequence[Member], workdir: Path) -> None:
+        for member in members:
+            if self.named:
+                self.say(f"\n{member.name}")
+            self._table(member.plan)
+        self.say(f"results: {workdir}/artifacts/STAGE/KEY")
+
+    def _label(self, task: Task, stage: str) -> str:
+        if not self.named:
+            return stage
+        others = len(task.members) - 1
+        return f"{stage} ({task.members[0].name}{f', and {others} more' * bool(others)})"
+
+    def _table(self, plan: Plan) -> None:
         table = Table("stage", "status", "seconds", "results", "KEY", box=None, pad_edge=False)
         for step in plan.steps:
             names = [name for name in step.stage.headline if name in step.metrics] or step.metrics
             names = [*names, *(name for name in SHOWN if name in step.metrics.keys() - names)]
-            results = "\n".join(f"{name} {_number(step.metrics[name])}" for name in names)
+            results = "\n".join(f"{name} {number(step.metrics[name])}" for name in names)
             folder = step.dir.name if step.manifest else ""
             note = step.note.partition("\n")[0]
             title = f"{label}, not {step.name}" if (label := step.stage.label()) else step.name
@@ -77,19 +119,25 @@ class Display:
         precisions = (step.manifest.precision for step in plan.steps if step.manifest)
         if used := next(filter(None, precisions), None):  # the stages share one engine
             self.say("precision: {activations} activations, {kv_cache} KV cache".format(**used))
-        self.say(f"results: {workdir}/artifacts/STAGE/KEY")
 
 
 def _seconds(step: Step) -> str:
     return f"{step.manifest.seconds:.1f}" if step.manifest else ""
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+def number(value: float, digits: int = 4) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
 
 
-def write_summary(plan: Plan, file: Path) -> None:
-    stages = {
+def write_summary(members: Sequence[Member], file: Path | None) -> None:
+    if file:
+        each = {member.name: {"stages": _stages(member.plan)} for member in members}
+        content = {"members": each} if len(members) > 1 else each[members[0].name]
+        file.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _stages(plan: Plan) -> dict[str, object]:
+    return {
         step.name: {
             "status": step.status,
             "dir": str(step.dir) if step.result and step.status != "failed" else None,
@@ -97,4 +145,3 @@ def write_summary(plan: Plan, file: Path) -> None:
         }
         for step in plan.steps
     }
-    file.write_text(json.dumps({"stages": stages}, indent=2) + "\n")

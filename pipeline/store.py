@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from bringup.errors import InputError
 
+T = TypeVar("T")
 MANIFEST = "manifest.json"
 VERSION = 1
 LARGE_FILE = 2**24  # smaller files are hashed on every run
@@ -39,7 +40,13 @@ class Manifest:
     seconds: float
     files: dict[str, int]  # their sizes
     precision: dict[str, str] = field(default_factory=dict)  # of the engine that made it, if any
+    began: float = 0.0  # in seconds since the epoch
+    machine: dict[str, str] = field(default_factory=dict)  # its hardware, libraries and job
     version: int = VERSION
+
+    @property
+    def ended(self) -> float:
+        return self.began + self.seconds
 
 
 @dataclass(frozen=True)
@@ -74,13 +81,14 @@ class Result:
         self.scratch.mkdir(parents=True, exist_ok=True)
         return self.scratch
 
-    def publish(self, metrics: dict[str, float], seconds: float, **precision: str) -> None:
+    def publish(self, manifest: Manifest) -> None:
+        """Fills in its files."""
         (self.scratch / MANIFEST).unlink(missing_ok=True)  # if copied from another result
         files = sorted(file for file in self.scratch.rglob("*") if file.is_file())
         sizes = {str(file.relative_to(self.scratch)): file.stat().st_size for file in files}
-        manifest = asdict(Manifest(metrics, seconds, sizes, precision))
-        (self.scratch / MANIFEST).write_text(json.dumps(manifest, indent=1))
-        shutil.rmtree(self.dir, ignore_errors=True)  # a damaged predecessor
+        content = asdict(manifest) | {"files": sizes}
+        (self.scratch / MANIFEST).write_text(json.dumps(content, indent=1))
+        shutil.rmtree(self.dir, ignore_errors=True)  # a damaged or forced predecessor
         self.scratch.rename(self.dir)
 
     def discard(self) -> None:
@@ -92,6 +100,13 @@ class Store:
     def __init__(self, workdir: Path, read_only: bool = False) -> None:
         self.workdir = workdir
         self.read_only = read_only
+        self._remembered: dict[str, Any] = {}
+
+    def remember(self, key: object, find: Callable[[], T]) -> T:
+        """What the members of a sweep have in common is looked up once."""
+        if (name := digest(key)) not in self._remembered:
+            self._remembered[name] = find()
+        return self._remembered[name]
 
     def result(self, stage: str, key: str, resumable: bool = False) -> Result:
         return Result(self.workdir / "artifacts" / stage / key[:12], resumable)

@@ -1,41 +1,51 @@
-"""Sizing a rank's caches to the memory that its weights have left."""
-
-import psutil
-import torch
+"""Sizing a rank's caches to the memory that its weights have left. Imports no torch."""
 
 from bringup.errors import InputError
-from bringup.kernels.batch import PAGE
+from bringup.kernels.sizes import JOURNAL, PAGE
+from bringup.runtime.architecture import AttentionSpec, DeltaNetSpec
 from bringup.runtime.cache import Capacity
 from bringup.runtime.config import EngineConfig
-from bringup.runtime.model import Model
 
 
-def fit_capacity(model: Model, config: EngineConfig, max_length: int) -> Capacity:
-    slot_bytes, page_bytes = (
-        sum(
-            tensor.nbytes for cache in model.allocate(one, torch.device("meta")) for tensor in cache
-        )
-        for one in (Capacity(1, 0), Capacity(0, 1))
-    )
-    budget = _budget(model, config)
+def fit_capacity(config: EngineConfig, free: int) -> Capacity:
+    """`free` is the device's, once every rank on it has loaded."""
+    slot_bytes, page_bytes = cache_bytes(config)
+    if config.device == "cpu":
+        budget = free // 2 // config.ranks_per_node
+    else:
+        budget = int(0.92 * free) // (config.ranks if config.share_gpu else 1) - step_bytes(config)
     # Recurrent state may take half, so that the sequences it is for have room to grow.
     slots = min(config.max_sequences, config.max_step_tokens, budget // 2 // max(slot_bytes, 1))
     pages = (budget - slots * slot_bytes) // max(page_bytes, 1)
     if min(slots, pages) < 1:
         raise InputError("the weights leave no memory for the caches; use more ranks, or quantise")
     if config.cache_tokens is None:
-        return Capacity(slots, min(pages, slots * (max_length // PAGE + 2)))
+        longest = min(config.max_length, config.model.architecture.max_length)
+        return Capacity(slots, min(pages, slots * (longest // PAGE + 2)))
     if config.cache_tokens > pages * PAGE:
         raise InputError(f"cache_tokens is {config.cache_tokens}, but only {pages * PAGE} fit")
     return Capacity(slots, -(-config.cache_tokens // PAGE))
 
 
-def _budget(model: Model, config: EngineConfig) -> int:
-    if model.device.type == "cpu":
-        return psutil.virtual_memory().available // 2 // config.ranks
-    free, _ = torch.cuda.mem_get_info()
-    free //= config.ranks if config.share_gpu else 1
-    # A step's largest tensors are the experts' outputs, and a dozen more of the hidden size.
-    sizes = model.architecture
+def cache_bytes(config: EngineConfig) -> tuple[int, int]:
+    """Of one sequence's recurrent state, and of one KV page, over all layers."""
+    item, slot, page = _item_bytes(config), 0, 0
+    for spec in config.model.architecture.mixers:
+        match spec:
+            case AttentionSpec(kv_heads=heads, head_size=size):
+                page += 2 * heads * PAGE * size * item
+            case DeltaNetSpec(value_heads=heads, head_size=size):
+                journal = JOURNAL * (size * (item + 4) + 4)
+                slot += spec.conv_width * spec.channels * item + heads * (4 * size * size + journal)
+    return slot, page
+
+
+def step_bytes(config: EngineConfig) -> int:
+    """A step's largest tensors are the experts' outputs, and a dozen more of the hidden size."""
+    sizes = config.model.architecture
     step = config.max_step_tokens * (config.ranks * sizes.moe.top_k + 12) * sizes.hidden_size
-    return int(0.92 * free) - 2 * step * model.embedding.table.itemsize
+    return 2 * step * _item_bytes(config)
+
+
+def _item_bytes(config: EngineConfig) -> int:
+    return 4 if config.dtype == "float32" else 2

@@ -28,7 +28,7 @@ class ModelSource:
 class EngineConfig:
     model: ModelSource
     ranks: int = 1
-    device: str = "cpu"  # or "cuda": rank i takes GPU i
+    device: str = "cpu"  # or "cuda": each rank of a node takes one of its GPUs
     dtype: str = "bfloat16"  # or "float32", on the torch references with no activation rounded
     activations: str = "native"  # or "stored": rounded by the input scales, on the references
     placement: Placement | None = None  # None deals the experts out in order
@@ -42,3 +42,9 @@ class EngineConfig:
     max_step_tokens: int = 8192  # in one step, on each rank
     max_length: int = 40960  # of a prompt and its completion; the model's own limit also holds
     cache_tokens: int | None = None  # on each rank; None takes a share of the free memory
+    nodes: int = 1  # on all but the first, `remote.host_ranks` starts the ranks
+    shared_folder: Path | None = None  # empty, private, and on every node, if there are several
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes

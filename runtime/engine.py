@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import socket
 import tempfile
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
@@ -14,8 +15,17 @@ import uvloop
 from bringup.errors import InputError
 from bringup.runtime import watchdog
 from bringup.runtime.config import EngineConfig, Progress
-from bringup.runtime.processes import EngineError, RankProcess, send_orders, stacks_of, stop_all
+from bringup.runtime.processes import (
+    EngineError,
+    LocalProcess,
+    Process,
+    RankProcess,
+    send_orders,
+    stacks_of,
+    stop_all,
+)
 from bringup.runtime.query import Completion, Delta, Query
+from bringup.runtime.remote import RemoteProcess, await_ranks
 from bringup.runtime.request import ExpertActivity, Finish, RankInfo, Request, Round
 from bringup.runtime.tokenizer import Detokenizer, load_tokenizer
 from bringup.runtime.worker import Loading, RankLoader, Start, load_rank
@@ -114,9 +124,7 @@ class Engine:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bringup-")))
             self._runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
             stack.push(self._stop)
-            for index in range(self.config.ranks):
-                start = Start(self._load, self.config, index, folder / "rendezvous")
-                self._ranks.append(RankProcess(start))
+            self._start_ranks(folder)
             self.run(self._start())
             self._cleanup = stack.pop_all()
         return self
@@ -169,11 +177,30 @@ class Engine:
         assert self.error
         raise self.error
 
+    @property
+    def _processes(self) -> list[Process]:
+        return [rank.process for rank in self._ranks]
+
+    def _start_ranks(self, private: Path) -> None:
+        config, shared = self.config, self.config.shared_folder or private
+
+        def add(connection: socket.socket, process: Process) -> None:
+            start = Start(self._load, config, process.index, shared / "rendezvous")
+            self._ranks.append(RankProcess(start, connection, process))
+
+        for index in range(config.ranks_per_node):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                add(ours, LocalProcess(index, theirs, private))
+        if config.nodes > 1:
+            for index, connection in sorted(await_ranks(config, shared).items()):
+                add(connection, RemoteProcess(index, shared))
+
     async def _start(self) -> None:
         for rank in self._ranks:
             await rank.connect()
             self._fail_with(rank.listen(self._receive))
-        self._fail_with(watchdog.watch(self._ranks, lambda: self._stall_seconds))
+        self._fail_with(watchdog.watch(self._processes, lambda: self._stall_seconds))
         self.tokenizer = await asyncio.to_thread(load_tokenizer, self.config.model)
         self.info: RankInfo = min(await self._gather(), key=lambda info: info.max_length)
         self._stall_seconds = self.config.stall_seconds
@@ -188,7 +215,7 @@ class Engine:
         def ended(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
                 if not self.error and not isinstance(error, InputError):
-                    error.add_note(stacks_of(self._ranks))
+                    error.add_note(stacks_of(self._processes))
                 self._fail(error, grace=0)
 
         self._listeners.append(asyncio.create_task(listener))
@@ -202,7 +229,9 @@ class Engine:
         self._running.clear()
         for replies in self._replies:
             replies.put_nowait(None)
-        stop_all(self._ranks, grace)
+        for rank in self._ranks:
+            rank.hang_up()
+        stop_all(self._processes, grace)
 
     async def _gather(self) -> list[Any]:
         """Each rank's next message that is neither tokens nor progress."""

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bringup.kernels.batch import CHUNK, PAGE, Batch
+from bringup.kernels.batch import CHUNK, Batch
 from bringup.kernels.sample import Draws
+from bringup.kernels.sizes import PAGE
 from bringup.runtime.scheduler import Plan, Sequence
 
 ON_DEVICE = -1  # stands for the token that the sequence sampled last

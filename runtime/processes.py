@@ -10,7 +10,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import psutil
 
@@ -32,21 +33,67 @@ def python_command(module: str) -> tuple[list[str], dict[str, str]]:
     return command, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-class RankProcess:
-    def __init__(self, start: Start) -> None:
-        self.index, self.beacon = start.rank, start.beacon
-        self.orders = Orders()  # not yet sent
-        self._start = start
-        self._writer: asyncio.StreamWriter | None = None
-        self._socket, theirs = socket.socketpair()
+class Process(Protocol):
+    """A rank's worker, on this node or another."""
+
+    index: int
+    beacon: Path
+
+    def is_stopped(self) -> bool: ...
+
+    def ask_for_stacks(self) -> bool:
+        """Whether it will write them beside its beacon."""
+
+    def cause_of_death(self) -> str: ...
+
+    def stop(self, grace: float) -> None:
+        """Kills the process unless it ends within `grace` seconds."""
+
+
+class LocalProcess:
+    def __init__(self, index: int, connection: socket.socket, beacons: Path) -> None:
+        self.index, self.beacon = index, beacons / f"rank{index}"
         command, environment = python_command("bringup.runtime.worker")
-        with theirs:
-            self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-            )
+        self._process = subprocess.Popen(
+            [*command, str(connection.fileno()), str(os.getpid()), self.beacon],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[connection.fileno()],
+            env=environment,
+        )
+
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def ask_for_stacks(self) -> bool:
+        if listening := beacon.stacks_file(self.beacon).exists():
+            self._process.send_signal(beacon.DUMP_STACKS)
+            self._process.send_signal(signal.SIGCONT)
+        return listening
+
+    def cause_of_death(self) -> str:
+        self.stop(5)
+        return explain(self._process.returncode)
+
+    def stop(self, grace: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
+        self._process.kill()
+        self._process.wait()
+
+
+class RankProcess:
+    """A worker, and the connection to it."""
+
+    def __init__(self, start: Start, connection: socket.socket, process: Process) -> None:
+        self.index, self.process = start.rank, process
+        self.orders = Orders()  # not yet sent
+        self._start, self._socket = start, connection
+        self._writer: asyncio.StreamWriter | None = None
 
     async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
@@ -74,28 +121,13 @@ class RankProcess:
             (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             return pickle.loads(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
-            cause, where = _explain(self.stop(5)), beacon.read(self.beacon).operation
+            cause, where = self.process.cause_of_death(), beacon.read(self.process.beacon).operation
             raise EngineError(f"rank {self.index} died: {cause}, in {where}") from None
-
-    def is_stopped(self) -> bool:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
-        return False
-
-    def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         (self._writer or self._socket).close()
-
-    def stop(self, grace: float) -> int:
-        """Kills the process unless it ends within `grace` seconds, and returns its status."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
-        self._process.kill()
-        return self._process.wait()
 
 
 def send_orders(ranks: Sequence[RankProcess]) -> None:
@@ -107,29 +139,24 @@ def send_orders(ranks: Sequence[RankProcess]) -> None:
         rank.send(packed)
 
 
-def stacks_of(ranks: Sequence[RankProcess]) -> str:
+def stacks_of(processes: Sequence[Process]) -> str:
     """Where every thread of every living rank is."""
-    files = {rank: beacon.stacks_file(rank.beacon) for rank in ranks}
-    files = {rank: file for rank, file in files.items() if file.exists()}
-    for rank in files:
-        rank.send_signal(beacon.DUMP_STACKS)
-        rank.send_signal(signal.SIGCONT)
+    asked = [process for process in processes if process.ask_for_stacks()]
     time.sleep(DUMP_SECONDS)
     return "\n".join(
-        f"rank {rank.index}, last in {beacon.read(rank.beacon).operation}:\n{file.read_text()}"
-        for rank, file in files.items()
+        f"rank {each.index}, last in {beacon.read(each.beacon).operation}:\n"
+        + beacon.stacks_file(each.beacon).read_text()
+        for each in asked
     )
 
 
-def stop_all(ranks: Sequence[RankProcess], grace: float) -> None:
-    for rank in ranks:
-        rank.hang_up()
+def stop_all(processes: Sequence[Process], grace: float) -> None:
     deadline = time.monotonic() + grace
-    for rank in ranks:
-        rank.stop(max(0, deadline - time.monotonic()))
+    for process in processes:
+        process.stop(max(0, deadline - time.monotonic()))
 
 
-def _explain(status: int) -> str:
+def explain(status: int) -> str:
     if status >= 0:
         return f"exit status {status}"
     hint = " (out of memory?)" if status == -signal.SIGKILL else ""

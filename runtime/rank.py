@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from bringup.kernels.all_to_all import Sizes
-from bringup.kernels.batch import PAGE
 from bringup.kernels.ops import REFERENCE, Ops
+from bringup.kernels.sizes import PAGE
 from bringup.kernels.stored_scales import STORED_SCALES
 from bringup.kernels.table import Table
 from bringup.runtime import beacon
@@ -42,14 +43,16 @@ class Rank:
     ) -> None:
         device = _claim_device(config, index)
         nccl = device.type == "cuda" and not config.share_gpu  # it refuses two ranks on one GPU
-        self._group = Group(index, config.ranks, rendezvous, nccl)
+        self._group = Group(index, config.ranks, rendezvous, nccl, one_node=config.nodes == 1)
         max_length = min(config.max_length, config.model.architecture.max_length)
         build = _builder(config, index, device, max_length)
         self.model, self._exchange = Model(build, progress), build.exchange
         # Ranks may share memory, so all load, and free what they can, before any measures it.
         torch.cuda.empty_cache()
         self._group.largest("finishing loading", 0)
-        own = fit_capacity(self.model, config, max_length)
+        on_gpu = device.type == "cuda"
+        free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
+        own = fit_capacity(config, free)
         smallest = self._group.largest("sizing the caches", -own.slots, -own.pages)
         capacity = Capacity(*(-n for n in smallest))
 
@@ -137,10 +140,10 @@ def _claim_device(config: EngineConfig, index: int) -> torch.device:
     if config.device == "cuda":
         if config.share_gpu:
             os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-        device = torch.device("cuda", 0 if config.share_gpu else index)
+        device = torch.device("cuda", 0 if config.share_gpu else index % config.ranks_per_node)
         torch.cuda.set_device(device)
         return device
-    torch.set_num_threads(max(1, torch.get_num_threads() // config.ranks))
+    torch.set_num_threads(max(1, torch.get_num_threads() // config.ranks_per_node))
     return torch.device("cpu")
 
 
@@ -166,7 +169,7 @@ def _choose_exchange(config: EngineConfig, placement: Placement, index: int, ops
     if config.ranks > 1 and ops.name == "triton" and config.exchange == "auto":
         from bringup.runtime.parallel.one_sided import OneSided, are_linked, connect
 
-        if config.share_gpu or are_linked(config.ranks):
+        if config.nodes == 1 and (config.share_gpu or are_linked(config.ranks)):
             model = config.model.architecture
             counts = config.max_step_tokens, config.ranks, placement.slots_per_rank
             sizes = Sizes(*counts, model.moe.top_k, model.hidden_size)

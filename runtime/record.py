@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from bringup.errors import InputError
-from bringup.kernels.batch import PAGE
 from bringup.kernels.formats import Matrix
 from bringup.kernels.linear import Packed, Rows
 from bringup.kernels.ops import REFERENCE, references_with
+from bringup.kernels.sizes import PAGE
 from bringup.runtime.architecture import Weight
 from bringup.runtime.cache import Capacity
 from bringup.runtime.config import ModelSource, Progress

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bringup.kernels.batch import PAGE
+from bringup.kernels.sizes import PAGE
 from bringup.runtime.cache import Capacity
 from bringup.runtime.inputs import ON_DEVICE, Shape, decode, encode
 from bringup.runtime.model import Model

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bringup.kernels.batch import PAGE
+from bringup.kernels.sizes import PAGE
 from bringup.runtime.cache import Capacity, Pool
 from bringup.runtime.request import Finish, Request, Token
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from bringup.runtime import beacon
-from bringup.runtime.processes import EngineError, RankProcess
+from bringup.runtime.processes import EngineError, Process
 
 LOOKS = 10  # in one time limit. Counting them forgives a job that was suspended as a whole
 
 
-async def watch(ranks: Sequence[RankProcess], limit: Callable[[], float]) -> NoReturn:
+async def watch(ranks: Sequence[Process], limit: Callable[[], float]) -> NoReturn:
     """An idle rank keeps moving too, since it keeps asking the others for work."""
     positions, unchanged = None, 0.0
     while unchanged < limit():

@@ -1,6 +1,6 @@
 """A rank's process, and the messages between it and the engine.
 
-The two ends of a private socket pair trade pickles: at most one each way in a step.
+The two ends of a private connection trade pickles: at most one each way in a step.
 """
 
 import contextlib
@@ -39,10 +39,6 @@ class Start(NamedTuple):
     config: EngineConfig
     rank: int
     rendezvous: Path
-
-    @property
-    def beacon(self) -> Path:
-        return self.rendezvous.with_name(f"rank{self.rank}")
 
 
 @dataclass
@@ -103,8 +99,7 @@ def load_rank(config: EngineConfig, index: int, rendezvous: Path, progress: Prog
 
 
 def run(pipe: Pipe) -> None:
-    load, config, index, rendezvous = start = pipe.receive()
-    beacon.light(start.beacon)
+    load, config, index, rendezvous = pipe.receive()
     rank = load(config, index, rendezvous, lambda done, total: pipe.send(Loading(done, total)))
     pipe.send(rank.info)
     while True:
@@ -138,9 +133,10 @@ def die_with(parent: int) -> None:
 
 
 def main() -> None:
-    descriptor, parent = map(int, sys.argv[1:])
+    descriptor, parent = map(int, sys.argv[1:3])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the engine, which stops us
     die_with(parent)
+    beacon.light(Path(sys.argv[3]))
     pipe = Pipe(descriptor)
     try:
         run(pipe)

@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bringup.kernels import batch as layout
+from bringup.kernels import sizes as cache_sizes
 from bringup.kernels import tiles
 from bringup.kernels.attention import Heads, KvCache
 from bringup.kernels.batch import Batch
@@ -12,7 +13,7 @@ from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Rows
 from bringup.kernels.tiles import inverse_rms, store_rows
 
-PAGE = tl.constexpr(layout.PAGE)
+PAGE = tl.constexpr(cache_sizes.PAGE)
 _DECODE_PROGRAMS = 512  # sequences are split along their length until there are about this many
 _MAX_SPLITS = tl.constexpr(64)
 _PREFILL_TILE = 128  # tokens x query heads of one KV head
@@ -52,7 +53,7 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         **sizes,
     )
 
-    most = min(triton.cdiv(heads.window or 2**31, layout.PAGE), _MAX_SPLITS.value)
+    most = min(triton.cdiv(heads.window or 2**31, cache_sizes.PAGE), _MAX_SPLITS.value)
     splits = min(triton.cdiv(_DECODE_PROGRAMS, max(decodes, 1) * kv_heads), most)
     partial = qkv.new_empty(decodes, heads.count, splits, size, dtype=torch.float32)
     log_sums = partial.new_empty(decodes, heads.count, splits)

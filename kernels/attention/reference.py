@@ -3,9 +3,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bringup.kernels.attention import Heads, KvCache
-from bringup.kernels.batch import PAGE, Batch, runs
+from bringup.kernels.batch import Batch, runs
 from bringup.kernels.linear import Rows
 from bringup.kernels.norm.reference import rms_norm
+from bringup.kernels.sizes import PAGE
 
 
 def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:

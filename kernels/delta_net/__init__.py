@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from bringup.kernels.norm import Norm
+from bringup.kernels.sizes import JOURNAL
 
-JOURNAL = 8  # decode steps between two writes of the state, on the GPU
 L2_EPS = 1e-6
 
 

@@ -7,14 +7,14 @@ journal's entries j, where `total` is the newest entry's decay.
 import triton
 import triton.language as tl
 
-from bringup.kernels import delta_net
+from bringup.kernels import sizes as cache_sizes
 from bringup.kernels.batch import Batch
 from bringup.kernels.delta_net import DeltaState, DeltaWeights
 from bringup.kernels.delta_net.step import Step, head_sizes, load_gates, locate, store_gated
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.table import Settings, Table
 
-JOURNAL = tl.constexpr(delta_net.JOURNAL)
+JOURNAL = tl.constexpr(cache_sizes.JOURNAL)
 SPACE = {"keys_per_warp": (4, 8, 16, 32), "warps": (1, 2, 4, 8)}
 
 

@@ -3,8 +3,9 @@
 import torch
 
 from bringup.kernels.attention import Heads, KvCache
-from bringup.kernels.batch import PAGE, Batch
+from bringup.kernels.batch import Batch
 from bringup.kernels.linear import Rows
+from bringup.kernels.sizes import PAGE
 from bringup.kernels.terms import Terms
 from bringup.runtime.architecture import AttentionSpec
 from bringup.runtime.cache import Capacity

@@ -7,8 +7,6 @@ from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture, AttentionSpec, MoeNames, MoeSpec
 from bringup.runtime.models.settings import Decoder, Layers, Positive, Size, YarnRope
 
-SLIDING, FULL = "sliding_attention", "full_attention"
-
 
 class GptOss(Decoder):
     num_hidden_layers: Layers
@@ -30,9 +28,10 @@ class GptOss(Decoder):
 def describe(config: dict[str, Any]) -> Architecture:
     model = GptOss.model_validate(config)
     layers, rope = model.num_hidden_layers, model.rope_scaling or model.rope_parameters
-    kinds = model.layer_types or [(SLIDING, FULL)[layer % 2] for layer in range(layers)]
-    if len(kinds) != layers:
-        raise InputError(f"config.json: layer_types lists {len(kinds)} of {layers} layers")
+    listed = [kind == "sliding_attention" for kind in model.layer_types or ()]
+    slides = listed or [layer % 2 == 0 for layer in range(layers)]
+    if len(slides) != layers:
+        raise InputError(f"config.json: layer_types lists {len(slides)} of {layers} layers")
     if rope is None:
         raise InputError("config.json: rope_parameters is missing")
     full = AttentionSpec(
@@ -53,7 +52,7 @@ def describe(config: dict[str, Any]) -> Architecture:
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
         max_length=model.max_position_embeddings,
-        mixers=tuple(sliding if kind == SLIDING else full for kind in kinds),
+        mixers=tuple(sliding if slide else full for slide in slides),
         moe=MoeSpec(
             experts=model.num_local_experts,
             top_k=model.num_experts_per_tok,

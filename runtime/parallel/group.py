@@ -1,4 +1,4 @@
-"""The ranks of one engine, on one machine."""
+"""The ranks of one engine."""
 
 import os
 import socket
@@ -17,12 +17,13 @@ _TIMEOUT = timedelta(hours=3)
 
 
 class Group:
-    def __init__(self, rank: int, size: int, rendezvous: Path, nccl: bool) -> None:
+    def __init__(self, rank: int, size: int, rendezvous: Path, nccl: bool, one_node: bool) -> None:
         self.size = size
         if size == 1:
             return
-        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        if one_node:
+            loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         beacon.enter("joining the other ranks")
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if nccl else "gloo",

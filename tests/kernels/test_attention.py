@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from bringup.kernels.attention import Heads, KvCache
-from bringup.kernels.batch import PAGE
 from bringup.kernels.norm import Norm
 from bringup.kernels.ops import REFERENCE
+from bringup.kernels.sizes import PAGE
 from bringup.runtime.cache import Capacity
 from tests.kernels.harness import (
     DEVICE,

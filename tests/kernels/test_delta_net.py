@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from bringup.kernels.delta_net import JOURNAL, DeltaState, DeltaWeights
+from bringup.kernels.delta_net import DeltaState, DeltaWeights
 from bringup.kernels.norm import Norm
 from bringup.kernels.ops import REFERENCE
+from bringup.kernels.sizes import JOURNAL
 from bringup.runtime.cache import Capacity
 from tests.kernels.harness import (
     DEVICE,

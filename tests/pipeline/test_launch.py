@@ -5,88 +5,20 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 from urllib.request import ProxyHandler, build_opener
 
-import psutil
 import pytest
 
+from tests.pipeline.launcher import LAUNCH, Launcher, statuses, wait_for
 from tests.tiny import save_tiny
 
-LAUNCH = Path(__file__).parents[2] / "launch.py"
 ENDLESS = ["stages=[bench]", "ranks=2", "bench.requests=20000", "bench.output_tokens=1000"]
-
-
-class Launcher:
-    def __init__(self, folder):
-        self.folder, self.workdir = folder, folder / "work dir"
-        self.checkpoint = folder / "tiny"
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith("MLFLOW_")} | {
-            "HF_HUB_OFFLINE": "1",
-            "HF_HUB_CACHE": str(folder / "hub"),
-            "CUDA_VISIBLE_DEVICES": "",
-            "STARTED_BY": str(folder),
-        }
-
-    def start(self, *overrides, summary="summary.json"):
-        base = ["model=custom", "model.path=tiny", "workdir='work dir'", f"summary={summary}"]
-        return subprocess.Popen(
-            [sys.executable, LAUNCH, *base, *overrides],
-            cwd=self.folder,
-            env=self.env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-
-    def run(self, *overrides):
-        process = self.start(*overrides)
-        _, errors = process.communicate(timeout=300)
-        assert process.returncode == 0, errors
-        return self.summary()
-
-    def summary(self, file="summary.json"):
-        return json.loads((self.folder / file).read_text())["stages"]
-
-    def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("STARTED_BY") == str(self.folder):
-                    found.append(process)
-        return found
-
-    def ranks(self):
-        return [p for p in self.processes() if "bringup.runtime.worker" in " ".join(p.cmdline())]
-
-    def runs(self):
-        """Newest first."""
-        from mlflow import MlflowClient
-
-        self.client = MlflowClient(f"sqlite:///{self.workdir}/mlflow.db")
-        return self.client.search_runs(
-            [self.client.get_experiment_by_name("bringup").experiment_id]
-        )
-
-    def results(self, stage):
-        found = (self.workdir / "artifacts" / stage).glob("*")
-        return {path for path in found if path.is_dir()}
-
-
-def statuses(summary):
-    return {name: stage["status"] for name, stage in summary.items()}
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +92,59 @@ def test_online_rebalancing_reaches_mlflow_as_series(launcher):
         logged = sorted((point.step, point.value) for point in history)
         assert logged == list(zip(stored["steps"], stored["series"][name], strict=True))
         assert len(logged) > 1 and logged[-1][1] == infer["metrics"][name] > 0
+
+
+def test_a_sweep_shares_work_and_outlives_a_failed_member(launcher):
+    (launcher.folder / "<i>|.txt").write_text("a" * 80)
+    settings = ["stages=[infer]", "infer.max_tokens=3", "quant=mxfp4", "infer.prompts='<i>|.txt'"]
+    process = launcher.start("-m", *settings, "engine.max_length=50,100,200", "baseline=1")
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == 1 and errors.startswith(
+        "error: engine.max_length=50: infer failed"
+    )
+    assert Path(errors.partition("log: ")[2].strip()).is_file()
+    assert len(re.findall("convert.*: running", output)) == 1
+    ends = [stages["infer"]["status"] for stages in launcher.summary().values()]
+    assert ends == ["failed", "done", "done"]
+
+    *children, parent = launcher.runs()[:4]
+    assert {run.info.run_name: run.info.status for run in children} == {
+        "engine.max_length=50": "FAILED",
+        "engine.max_length=100": "FINISHED",
+        "engine.max_length=200": "FINISHED",
+    }
+    assert parent.info.status == "FAILED"
+    for run in children:
+        assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
+        assert run.data.metrics["convert/relative_error"] > 0.1
+    table = Path(launcher.client.download_artifacts(parent.info.run_id, "table.md")).read_text()
+    assert "| engine.max_length=100, baseline |" in table and "(+0.0%)" in table
+
+    saved = Path(launcher.client.download_artifacts(children[0].info.run_id, "config.yaml"))
+    again = ["--config-path", saved.parent, "+summary=summary.json"]
+    subprocess.run([*launcher.command, *again], cwd=launcher.folder, env=launcher.env, check=True)
+    assert launcher.summary()["infer"]["status"] == "cached"
+
+
+def test_results_wait_for_a_tracking_server_and_can_be_forced_listed_and_cleared(launcher):
+    settings = ["stages=[place]", "eplb=static", "ranks=2", "record.tokens=40"]
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}"
+        with patch.dict(launcher.env, MLFLOW_TRACKING_URI=uri, no_proxy="127.0.0.1"):
+            output, errors = (process := launcher.start(*settings)).communicate(timeout=300)
+    assert process.returncode == 0 and "cannot log to MLflow" in output
+    assert "hunter2" not in output + errors
+    assert statuses(launcher.run(*settings)) == {"record": "cached", "place": "cached"}
+    assert launcher.runs()[0].data.metrics["place/slots"] == 12
+
+    forced = launcher.run(*settings, "force=[record]")
+    assert statuses(forced) == {"record": "done", "place": "done"}
+    folder = Path(forced["place"]["dir"])
+    assert f"place/{folder.name}" in launcher.manage("artifacts").stdout
+    assert launcher.manage("clear", "../..").returncode == 1
+    assert launcher.manage("clear", f"place/{folder.name}").stdout.startswith("deleted 1 ")
+    assert not folder.exists() and Path(forced["record"]["dir"]).exists()
 
 
 def test_two_launchers_share_one_result(launcher):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,9 +15,12 @@ from hydra.core.config_store import ConfigStore
 
 from bringup.errors import InputError
 from bringup.pipeline import fit, machine
+from bringup.pipeline.cli import expand
+from bringup.pipeline.cluster.local import Local
 from bringup.pipeline.config import parse, schema
 from bringup.pipeline.plan import make_plan
 from bringup.pipeline.store import Store
+from bringup.pipeline.sweep import Member, tasks_of
 from bringup.pipeline.tracking import redact
 from tests.checkpoints import FP8, converted, rewrite
 from tests.tiny import save_tiny
@@ -65,7 +69,8 @@ def keys(overrides):
 
 
 def refusal(overrides):
-    return fit.misfit(plan(overrides), Path("work"))
+    made = plan(overrides)
+    return fit.misfit(made) or fit.disk_misfit([made], Path("work"))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +107,7 @@ def test_random_weights_on_an_offline_gpu():
     assert [step.name for step in made.pending[-1].inputs] == ["tune"]
     assert (made.engine.device, made.engine.model.weights.formats["expert"]) == ("cuda", "fp8")
     assert not made.needs_download
-    assert fit.misfit(made, Path("work")) is None
+    assert fit.misfit(made) is None
 
 
 def test_the_default_recipe_runs_beside_one_gpu():
@@ -257,3 +262,68 @@ def test_the_rule_keys_the_conversion_and_not_the_recording(tiny):
 def test_stored_activation_scales_must_exist(tiny, overrides):
     with pytest.raises(InputError, match="needs a checkpoint with input scales"):
         plan(f"{tiny} engine.activations=stored {overrides}")
+
+
+def test_secrets_in_set_up_lines_are_hidden():
+    lines = ["export HF_TOKEN=hf_abc", 'export WANDB_API_KEY="k1" N=2']
+    hidden = ["export HF_TOKEN=***", 'export WANDB_API_KEY="***" N=2']
+    assert json.loads(redact(json.dumps(lines))) == hidden
+
+
+def sweep(overrides):
+    store = Store(Path("work"))
+    configs = {
+        name: parse(compose("config", own)) for name, own in expand(overrides.split()).items()
+    }
+    return [Member(name, each, make_plan(each, store, "run")) for name, each in configs.items()]
+
+
+def test_the_evening_sweep_converts_twice_on_one_gpu():
+    tasks = tasks_of(
+        sweep("cluster=slurm model=qwen3_5_397b quant=fp8,nvfp4 eplb=none,static,online")
+    )
+    assert Counter((task.kind, *task.resources) for task in tasks) == {
+        ("record", 1, 1, 1): 1,
+        ("convert", 1, 1, 1): 2,
+        ("place", 1, 1, 0): 2,
+        ("tune", 1, 1, 1): 4,
+        ("engine", 1, 4, 4): 6,
+    }
+    for index, task in enumerate(tasks):
+        assert set(task.after) <= set(tasks[:index])
+    assert [other.kind for other in tasks[-1].after] == ["convert", "place", "tune"]
+
+
+def test_a_sweep_is_named_by_what_varies_and_has_a_limit():
+    assert expand(["a=1,2", "b=[3,4]", "+c='x,y'"]) == {
+        f"a={a}": [f"a={a}", "b=[3,4]", "+c='x,y'"] for a in (1, 2)
+    }
+    with pytest.raises(InputError, match="from 1 to 1,000 members"):
+        expand(["a=range(0,1000000000)"])
+
+
+def test_a_cluster_run_that_cannot_fit_is_told_how_many_ranks_would():
+    message = refusal("cluster=slurm cluster.gpu_memory_gib=79 model=qwen3_5_397b")
+    assert "ranks=8 on 8 such GPUs" in message
+    with pytest.raises(InputError, match="do not divide evenly among 2 nodes"):
+        plan("cluster=slurm model=qwen3_5_397b ranks=9 eplb=none")
+
+
+def test_the_forecast_agrees_with_what_an_h200_held():
+    """As `benchmarks.rank_share step` measured it."""
+    settings = "quant=nvfp4 engine.max_sequences=128 engine.cache_tokens=49152"
+    parts = fit.memory_per_rank(plan(f"cluster=slurm model=qwen3_5_397b {settings}"))
+    assert (parts["weights"] + parts["spare slots"]) / 2**30 == pytest.approx(75.21, rel=0.01)
+    assert (parts["KV cache"] + parts["recurrent state"]) / 2**30 == pytest.approx(26.55, rel=0.01)
+
+
+def test_local_jobs_never_share_a_gpu(monkeypatch):
+    install_gpus(3)
+    members = sweep(
+        "model=qwen3_5_35b model.weights=random stages=[bench] ranks=2,1 bench.seed=0,1"
+    )
+    taken, tasks = [], tasks_of(members)
+    monkeypatch.setattr(Local, "_submit", lambda _, task, gpus, locks: taken.append((gpus, locks)))
+    for launcher in range(2):
+        Local(Path("work"), Path(f"logs{launcher}")).start(tasks)
+    assert [gpus for gpus, _ in taken] == [["GPU-0abc", "GPU-1abc"], ["GPU-2abc"]]

@@ -6,13 +6,13 @@ import time
 import pytest
 
 from bringup.errors import InputError
-from bringup.pipeline.store import LARGE_FILE, MANIFEST, VERSION, Store
+from bringup.pipeline.store import LARGE_FILE, MANIFEST, VERSION, Manifest, Store
 
 
 def publish(result):
     (result.begin() / "weights").write_text("1234")
     assert result.read() is None
-    result.publish({"score": 0.5}, seconds=2.0)
+    result.publish(Manifest({"score": 0.5}, 2.0, {}))
 
 
 def test_a_damaged_result_is_made_again(tmp_path):

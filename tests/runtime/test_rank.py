@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from bringup.errors import InputError
+from bringup.runtime.cache import Capacity
+from bringup.runtime.capacity import cache_bytes
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
 from bringup.runtime.eplb.planner import plan
 from bringup.runtime.rank import Rank
@@ -116,6 +118,18 @@ def test_a_seeded_request_does_not_depend_on_its_neighbours(granite):
 def test_activity_counts_the_experts_of_decode_steps(granite):
     _, rank = generate(granite.fused, [Request(0, PROMPTS[2], Sampling(6))])
     assert rank.activity() == (5 * 2, 5 * 2 * 3)  # 5 decodes, 2 layers, top 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_caches_are_sized_as_they_are_allocated(saved, dtype):
+    config = config_of(saved.fused, dtype=dtype)
+    model = Rank(config, 0, None, lambda done, total: None).model
+    for capacity, expected in zip(
+        (Capacity(1, 0), Capacity(0, 1)), cache_bytes(config), strict=True
+    ):
+        assert (
+            sum(t.nbytes for cache in model.allocate(capacity, "meta") for t in cache) == expected
+        )
 
 
 def test_a_cache_that_cannot_fit_is_refused(granite):

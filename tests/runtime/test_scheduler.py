@@ -3,7 +3,7 @@ from collections import defaultdict, deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bringup.kernels.batch import PAGE
+from bringup.kernels.sizes import PAGE
 from bringup.runtime.cache import Capacity
 from bringup.runtime.request import Request, Sampling
 from bringup.runtime.scheduler import Scheduler

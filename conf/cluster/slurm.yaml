@@ -1,0 +1,2 @@
+name: slurm
+timeout_minutes: 240
