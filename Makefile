@@ -1,5 +1,5 @@
 # Each target first makes .venv, if it is missing or pyproject.toml has changed.
-PYTHON ?= python3
+PYTHON ?= python$(file <.python-version)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -19,7 +19,7 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml .python-version
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

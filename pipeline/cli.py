@@ -1,5 +1,6 @@
 """The command line: Hydra's overrides, a sweep over them, or one of the management commands."""
 
+import argparse
 import itertools
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,9 @@ def main() -> None:
             members = expand(overrides)
             options = [each for each in arguments if each not in (*overrides, *MULTIRUN)]
             sys.argv[1:] = [*options, *next(iter(members.values()))]
+
+    # Since Python 3.14, argparse rejects a help text that Hydra 1.3 builds lazily.
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[method-assign]
 
     @hydra.main(config_path="pkg://bringup.conf", config_name="config", version_base="1.3")
     def application(first: DictConfig) -> None:

@@ -22,7 +22,7 @@ SETTINGS = """\
 ClusterName=bringup
 SlurmUser=root
 SlurmctldHost=localhost
-AuthInfo=socket={home}/munge
+AuthInfo=socket={home}/munge,cred_expire=10
 StateSaveLocation={home}
 SlurmctldPidFile={home}/controller.pid
 SlurmdPidFile={home}/%n.pid

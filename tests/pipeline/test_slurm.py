@@ -127,6 +127,7 @@ def test_a_failed_job_cancels_what_depends_on_it_and_no_other(cluster, launcher)
 def test_jobs_ask_for_their_own_resources_and_can_be_left_and_cancelled(cluster, launcher):
     sweep = [*ON_SITE, "engine.device=cuda", "cluster.ranks_per_node=2", "cluster.partition=paused"]
     sweep += ["ranks=4", "eplb=static", "stages=[bench]", "+cluster.jobs={record: {time: 7}}"]
+    sweep += ["record.tokens=33"]  # not cached by the tests before
     output = finish(launcher.start(*sweep, "detach=true"))
     assert sorted([k.split("-")[0], *rest] for k, *rest in cluster.jobs("%k %D %b %l")) == [
         ["engine", "2", "gres:gpu:2", "4:00:00"],
