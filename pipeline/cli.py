@@ -39,7 +39,7 @@ def main() -> None:
             sys.argv[1:] = [*options, *next(iter(members.values()))]
 
     # Since Python 3.14, argparse rejects a help text that Hydra 1.3 builds lazily.
-    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[method-assign]
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
 
     @hydra.main(config_path="pkg://bringup.conf", config_name="config", version_base="1.3")
     def application(first: DictConfig) -> None:

@@ -17,5 +17,5 @@ def replica_tables(experts: np.ndarray, ranks: int) -> tuple[np.ndarray, np.ndar
         shifts[expert] = firsts[holders].argmin()
         firsts[holders[shifts[expert]]] += 1
     # A plan puts at most one copy on a rank, so later placements fit in tables of this width.
-    turns = (shifts[:, None] + np.arange(max(ranks, counts.max()))) % counts[:, None]
+    turns = (shifts[:, None] + np.arange(max(ranks, int(counts.max())))) % counts[:, None]
     return by_expert[starts[:, None] + turns].astype(np.int32), counts.astype(np.int32)
