@@ -8,6 +8,9 @@ import time
 from collections.abc import Callable
 from statistics import median
 
+import tests.shims  # noqa: F401
+
+# isort: split
 import torch
 from compressed_tensors.compressors.mxfp4.base import MXFP4PackedCompressor
 from compressed_tensors.compressors.nvfp4 import NVFP4PackedCompressor

@@ -3,6 +3,8 @@ import os
 import torch
 from hypothesis import settings
 
+import tests.shims  # noqa: F401
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
