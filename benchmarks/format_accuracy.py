@@ -42,15 +42,15 @@ def texts(data: Path, split: str) -> list[str]:
     return [f"Question: {row['question']}\nAnswer: {row['answer']}" for row in rows]
 
 
-def launch(row: str, data: Path, workdir: Path, limit: int) -> dict[str, Any]:
+def launch(row: str, data: Path, workdir: Path, scoring: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         prompts, summary = Path(scratch, "train.jsonl"), Path(scratch, "summary.json")
         prompts.write_text("".join(f"{json.dumps({'prompt': t})}\n" for t in texts(data, "train")))
         paths = {"gsm8k.data": data, "record.prompts": prompts}
         paths |= {"workdir": workdir, "summary": summary}
         overrides = [*ROWS[row], *(f"{key}='{path}'" for key, path in paths.items())]
-        overrides += ["stages=[gsm8k]", "ranks=1", "eplb=none", f"gsm8k.limit={limit}"]
-        overrides += [f"record.tokens={CALIBRATION_TOKENS}", "engine.cache_tokens=65536"]
+        overrides += ["stages=[gsm8k]", "ranks=1", "eplb=none", *scoring]
+        overrides += [f"record.tokens={CALIBRATION_TOKENS}", "engine.cache_tokens=32768"]
         subprocess.run([sys.executable, LAUNCH, *overrides], check=True, stdout=sys.stderr)
         return json.loads(summary.read_text())["stages"]
 
@@ -79,10 +79,12 @@ def main() -> None:
     parser.add_argument("workdir", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--limit", type=int, default=200, help="the number of GSM8K problems")
+    parser.add_argument("--shots", type=int, default=2, help="5 takes twice as long")
     args = parser.parse_args()
+    scoring = [f"gsm8k.limit={args.limit}", f"gsm8k.shots={args.shots}"]
     reference = None
     for row in args.rows:
-        stages = launch(row, args.data, args.workdir, args.limit)
+        stages = launch(row, args.data, args.workdir, scoring)
         source = Path(hf_hub_download(MODEL, "config.json", local_files_only=True)).parent
         reference = reference or logits(source, args.data)
         other = reference

@@ -10,13 +10,15 @@ from lm_eval.api.model import LM
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval.evaluator import evaluate
 
-from bringup.pipeline.scoring.problems import Problems
+from bringup.pipeline.scoring.problems import SHOTS, Problems
 
 TASK = "gsm8k"
 FILTERS = {"strict_match": "strict-match", "flexible_extract": "flexible-extract"}
 
 
-def run_task(model: LM, problems: Problems, name: str, limit: int | None) -> dict[str, Any]:
+def run_task(
+    model: LM, problems: Problems, name: str, limit: int | None, shots: int = SHOTS
+) -> dict[str, Any]:
     """Returns lm-eval's results, with the task under `name`.
 
     `simple_evaluate` would do the same, but spends seconds on importing torch and listing packages.
@@ -24,7 +26,7 @@ def run_task(model: LM, problems: Problems, name: str, limit: int | None) -> dic
     folder = Path(lm_eval.tasks.__file__).with_name(TASK)
     config = yaml.safe_load((folder / f"{TASK}.yaml").read_text())
     splits = {split: datasets.Dataset.from_list(rows) for split, rows in problems.items()}
-    config |= {"task": name, "custom_dataset": lambda **_: splits}
+    config |= {"task": name, "num_fewshot": shots, "custom_dataset": lambda **_: splits}
     # Indexing all the stock tasks would take 16 s.
     loaded = lm_eval.tasks.TaskManager(include_defaults=False).load([config])
     loaded["tasks"][name].set_fewshot_seed(DEFAULT_OTHER_SEED)

@@ -10,7 +10,8 @@ Problems = dict[str, list[dict[str, str]]]  # by split
 
 HUB_ID = "openai/gsm8k"
 SAMPLE = Path(__file__).with_name("sample")  # model-written, and no part of GSM8K
-SPLITS = {"train": 5, "test": 1}  # the fewest problems in each: the task takes 5 shots from train
+SHOTS = 5  # the stock task's, from the train split
+SPLITS = {"train": SHOTS, "test": 1}  # the fewest problems in each
 FIELDS = ("question", "answer")
 
 

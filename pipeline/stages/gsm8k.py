@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from bringup.errors import InputError
-from bringup.pipeline.scoring.problems import SAMPLE, read_folder, read_hub
+from bringup.pipeline.scoring.problems import SAMPLE, SHOTS, read_folder, read_hub
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context, Metrics, Stage
 
@@ -20,8 +20,11 @@ class Gsm8k(Stage):
 
     data: str = "hub"  # or "sample", or a folder with train.jsonl and test.jsonl
     limit: int | None = None  # scores only the first problems
+    shots: int = SHOTS  # fewer are quicker, and give a score of another name
 
     def label(self) -> str | None:
+        if self.shots != SHOTS:
+            return f"{'sample' if self.data == 'sample' else 'gsm8k'}_{self.shots}shot"
         return "sample" if self.data == "sample" else None
 
     def skip(self, setup: Setup) -> str | None:
@@ -30,6 +33,8 @@ class Gsm8k(Stage):
     def check(self, setup: Setup) -> None:
         if self.limit is not None and self.limit < 1:
             raise InputError(f"gsm8k.limit must be at least 1, or null for all, not {self.limit}")
+        if not 0 <= self.shots <= SHOTS:
+            raise InputError(f"gsm8k.shots must be from 0 to {SHOTS}, not {self.shots}")
         if folder := self._folder():
             read_folder(folder)
 
@@ -51,9 +56,9 @@ class Gsm8k(Stage):
         from bringup.pipeline.scoring.model import EngineModel
 
         problems = read_folder(folder) if (folder := self._folder()) else read_hub()
-        name = "sample" if self.data == "sample" else TASK
+        name = self.label() or TASK
         model = EngineModel(context.engine, context.progress)
-        results = run_task(model, problems, name, self.limit)
+        results = run_task(model, problems, name, self.limit, self.shots)
         rows = merge_samples(results.pop("samples")[name])
         for row in rows:
             completion = model.completions[row["doc_id"]]

@@ -72,6 +72,15 @@ def test_gsm8k_reports_both_verdicts_and_the_share_cut_off(context, engine, tmp_
     assert list(json.loads((tmp_path / "results.json").read_text())["results"]) == ["sample"]
 
 
+def test_fewer_shots_give_a_score_of_another_name(context, engine, tmp_path, monkeypatch):
+    asked = []
+    answer = [Completion("#### 63", [1], "stop", 1)]
+    monkeypatch.setattr(engine, "generate", lambda queries, *_: asked.extend(queries) or answer)
+    Gsm8k(data="sample", limit=1, shots=2).run(context)
+    assert engine.tokenizer.decode(asked[0].prompt).count("Question:") == 3
+    assert list(json.loads((tmp_path / "results.json").read_text())["results"]) == ["sample_2shot"]
+
+
 def test_serve_answers_until_interrupted(context):
     statuses, tasks = [], []
 
@@ -97,6 +106,7 @@ def test_serve_answers_until_interrupted(context):
         (Bench(input_tokens=89), "601, over the limit of 600"),
         (Gsm8k(data="nowhere"), "nowhere is no folder"),
         (Gsm8k(limit=0), "gsm8k.limit"),
+        (Gsm8k(shots=6), "gsm8k.shots"),
         (Infer(max_tokens=0), "infer: max_tokens"),
         (Serve(port=70_000), "port 70000"),
     ],
