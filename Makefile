@@ -21,5 +21,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml .python-version
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
