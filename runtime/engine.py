@@ -26,7 +26,7 @@ from bringup.runtime.processes import (
 )
 from bringup.runtime.query import Completion, Delta, Query
 from bringup.runtime.remote import RemoteProcess, await_ranks
-from bringup.runtime.request import ExpertActivity, Finish, RankInfo, Request, Round
+from bringup.runtime.request import ExpertActivity, Finish, RankInfo, Request, Round, Score
 from bringup.runtime.tokenizer import Detokenizer, load_tokenizer
 from bringup.runtime.worker import Loading, RankLoader, Start, load_rank
 
@@ -82,7 +82,10 @@ class Stream:
                 if delta.finish:
                     text, tokens = "".join(d.text for d in own), [d.token for d in own]
                     prompt_tokens = self.prompt_tokens[delta.query]
-                    done[delta.query] = Completion(text, tokens, delta.finish, prompt_tokens)
+                    scores = tuple(score for d in own for score in d.scores)
+                    done[delta.query] = Completion(
+                        text, tokens, delta.finish, prompt_tokens, scores
+                    )
                     progress(len(done), len(parts))
         return [done[query] for query in range(len(parts))]
 
@@ -106,6 +109,7 @@ class Engine:
         self.config = config
         self.error: Exception | None = None  # why the engine can serve no more
         self.rounds: deque[Round] = deque(maxlen=10_000)  # of online rebalancing, the latest
+        self.prompt_tokens = self.generated_tokens = 0  # running totals
         self._stall_seconds = max(config.stall_seconds, LOADING_SECONDS)
         self._progress = progress
         self._load = load
@@ -156,6 +160,7 @@ class Engine:
             self._running[request.id] = _Running(stream, position, rank, text)
             self._requests_on[rank] += 1
             self._ranks[rank].orders.add.append(request)
+        self.prompt_tokens += sum(stream.prompt_tokens)
         self._send_soon()
         try:
             yield stream
@@ -176,6 +181,11 @@ class Engine:
         await self._failed.wait()
         assert self.error
         raise self.error
+
+    @property
+    def unfinished(self) -> int:
+        """Prompts that run, or wait for room."""
+        return len(self._running)
 
     @property
     def _processes(self) -> list[Process]:
@@ -252,7 +262,9 @@ class Engine:
         else:
             self._replies[rank].put_nowait(message)
 
-    def _deliver(self, request: int, token: int, finish: Finish | None) -> None:
+    def _deliver(
+        self, request: int, token: int, finish: Finish | None, scores: tuple[Score, ...]
+    ) -> None:
         if (running := self._running.get(request)) is None:
             return  # aborted while the rank was a step ahead
         text = "" if finish == "stop" else running.text.push(token)
@@ -260,7 +272,8 @@ class Engine:
             text += running.text.flush()
             self._retire(request, abort=finish is None)
             finish = "stop" if running.text.stopped else finish
-        running.stream.put(Delta(running.query, token, text, finish))
+        running.stream.put(Delta(running.query, token, text, finish, scores))
+        self.generated_tokens += 1
 
     def _request(self, queries: Sequence[Query], position: int) -> Request:
         query, vocab_size = queries[position], self.config.model.architecture.vocab_size

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bringup.errors import InputError
-from bringup.runtime.request import Finish, Sampling
-from bringup.runtime.tokenizer import Tokenizer
+from bringup.runtime.request import Finish, Sampling, Score
+from bringup.runtime.tokenizer import Chat, Tokenizer
 
+MAX_LOGPROBS = 20
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MIN_TEMPERATURE = 1e-5  # a lower one is greedy: dividing by it could overflow
@@ -15,7 +16,7 @@ MIN_TEMPERATURE = 1e-5  # a lower one is greedy: dividing by it could overflow
 
 @dataclass(frozen=True)
 class Query:
-    prompt: str | list[int]
+    prompt: str | Chat | list[int]
     sampling: Sampling = field(default_factory=Sampling)
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
@@ -31,13 +32,15 @@ class Query:
             raise InputError(f"top_p must be above 0 and at most 1, not {sampling.top_p}")
         if sampling.top_k < 0:
             raise InputError(f"top_k must be 0 (all tokens) or more, not {sampling.top_k}")
+        if not 0 <= (sampling.logprobs or 0) <= MAX_LOGPROBS:
+            raise InputError(f"logprobs must be from 0 to {MAX_LOGPROBS}, not {sampling.logprobs}")
         if len(self.stop) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_LENGTH for s in self.stop):
             raise InputError(
                 f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"
             )
 
     def prompt_ids(self, tokenizer: Tokenizer, vocab_size: int, max_length: int) -> list[int]:
-        ids = tokenizer.encode(self.prompt) if isinstance(self.prompt, str) else self.prompt
+        ids = tokenizer.ids(self.prompt)
         if not ids:
             raise InputError("the prompt is empty")
         if len(ids) + self.sampling.max_tokens > max_length:
@@ -45,8 +48,7 @@ class Query:
                 f"a prompt of {len(ids)} tokens and max_tokens={self.sampling.max_tokens} "
                 f"exceed the limit of {max_length} tokens"
             )
-        if min(ids) < 0 or max(ids) >= vocab_size:
-            raise InputError(f"the prompt has token ids outside 0 to {vocab_size - 1}")
+        require_ids(ids, vocab_size)
         return ids
 
     def rank_sampling(self, tokenizer: Tokenizer, vocab_size: int) -> Sampling:
@@ -63,6 +65,11 @@ class Query:
         )
 
 
+def require_ids(ids: list[int], vocab_size: int) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        raise InputError(f"there are token ids outside 0 to {vocab_size - 1}")
+
+
 class Delta(NamedTuple):
     """One generated token, and the text that it released."""
 
@@ -70,6 +77,7 @@ class Delta(NamedTuple):
     token: int
     text: str
     finish: Finish | None
+    scores: tuple[Score, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,3 +86,6 @@ class Completion:
     tokens: list[int]  # with the stop token, or those of the stop string
     finish: Finish
     prompt_tokens: int
+    scores: tuple[
+        Score, ...
+    ] = ()  # of the prompt's tokens after its first, if asked, then of these

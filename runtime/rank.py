@@ -97,15 +97,16 @@ class Rank:
         """Starts a step, and returns the tokens that are due. Every rank must keep calling it."""
         plan = self._scheduler.plan()
         rebalancing = bool(self._rebalancer and self._rebalancer.is_busy())
-        *sizes, working, waiting, any_rebalancing = self._group.largest(
-            "planning a step", *Shape.of(plan), plan.rows, len(self._in_flight), rebalancing
+        own = *Shape.of(plan), plan.rows, len(self._in_flight), rebalancing, plan.is_scored
+        *sizes, working, waiting, any_rebalancing, scored = self._group.largest(
+            "planning a step", *own
         )
         self.idle = not (working or waiting)
         if working:
             if self._rebalancer:
                 self._rebalancer.before_step(bool(any_rebalancing))
             largest = Shape(*sizes)
-            result = self._runner.run(plan, largest)
+            result = (self._runner.run_scored if scored else self._runner.run)(plan, largest)
             self._in_flight.append(_InFlight(plan.sampled, result, not largest.spans))
         if len(self._in_flight) <= (self._lead if working else 0):
             return []

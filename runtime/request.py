@@ -14,6 +14,8 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
     stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None  # scores each output token, with so many of the likeliest
+    score_prompt: bool = False  # with `logprobs`, also the prompt's tokens after its first
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,16 @@ class Request:
     sampling: Sampling
 
 
+class Score(NamedTuple):
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens at this position, with theirs
+
+
 class Token(NamedTuple):
     request: int
     id: int
     finish: Finish | None  # set on the request's last token
+    scores: tuple[Score, ...] = ()  # its own, after the prompt's if it is the first
 
 
 @dataclass(frozen=True)

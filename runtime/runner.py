@@ -1,4 +1,4 @@
-"""Runs planned steps on the device. Nothing here waits for the device but `Result.read`."""
+"""Runs planned steps on the device. Only `Result.read` and `run_scored` wait for it."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from bringup.runtime.cache import Capacity
 from bringup.runtime.inputs import ON_DEVICE, Shape, decode, encode
 from bringup.runtime.model import Model
 from bringup.runtime.scheduler import Plan
+from bringup.runtime.scores import note_scores
 
 
 class Result(NamedTuple):
@@ -36,17 +37,30 @@ class Runner:
         shape = Shape.of(plan)
         return Result(self.forward(self.encode(plan, shape).to(self.model.device), shape, largest))
 
+    def run_scored(self, plan: Plan, largest: Shape) -> Result:
+        """Outside any graph, so if one rank runs a step this way, all must."""
+        shape = Shape.of(plan)
+        states, values = self._step(self.encode(plan, shape).to(self.model.device), shape, largest)
+        result = Result(values.cpu())
+        note_scores(plan, states, result.read()[1], self.model.logits)
+        return result
+
     def encode(self, plan: Plan, shape: Shape) -> Tensor:
         return torch.from_numpy(encode(plan, shape, self.model.architecture.vocab_size))
 
     def forward(self, buffer: Tensor, shape: Shape, largest: Shape) -> Tensor:
+        return self._step(buffer, shape, largest)[1]
+
+    def _step(self, buffer: Tensor, shape: Shape, largest: Shape) -> tuple[Tensor, Tensor]:
+        """The final states, [rows, hidden], and a `Result`'s values."""
         inputs = decode(buffer, shape, self._pages, largest.rows)
         batch, model = inputs.batch, self.model
         inputs.note_pages()
         tokens = torch.where(inputs.tokens == ON_DEVICE, self._latest[batch.slots], inputs.tokens)
-        states = model(tokens, self._caches, batch).index_select(0, inputs.sample_rows)
+        states = model(tokens, self._caches, batch)
+        last = states.index_select(0, inputs.sample_rows)
         sampled, active_slots = model.ops.overlap(
-            lambda: model.ops.sample(model.logits(states), inputs.draws), model.active_slots
+            lambda: model.ops.sample(model.logits(last), inputs.draws), model.active_slots
         )
         self._latest[inputs.sample_slots] = sampled
-        return torch.cat((active_slots.int()[None], sampled))
+        return states, torch.cat((active_slots.int()[None], sampled))

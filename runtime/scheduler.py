@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bringup.kernels.sizes import PAGE
 from bringup.runtime.cache import Capacity, Pool
-from bringup.runtime.request import Finish, Request, Token
+from bringup.runtime.request import Finish, Request, Score, Token
 
 
 @dataclass(eq=False)
@@ -24,6 +24,11 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     prompt_end: int = 0  # how many tokens it prefills; more than the prompt after a preemption
     computed: int = 0  # tokens whose step has been planned
+    scores: dict[int, Score] = field(default_factory=dict)  # by position, until they are sent
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.sampling.score_prompt and len(self.tokens) == len(self.request.prompt)
 
     @property
     def last_length(self) -> int:
@@ -50,6 +55,11 @@ class Plan(NamedTuple):
     @property
     def sampled(self) -> list[Sequence]:
         return [work.sequence for work in self.decodes + self.prefills if work.samples]
+
+    @property
+    def is_scored(self) -> bool:
+        works = self.decodes + self.prefills
+        return any(work.sequence.request.sampling.logprobs is not None for work in works)
 
 
 class Scheduler:
@@ -94,6 +104,10 @@ class Scheduler:
             request = sequence.request
             if self._live.get(request.id) is not sequence:
                 continue
+            scores: tuple[Score, ...] = ()
+            if request.sampling.logprobs is not None:
+                first = 1 if sequence.scores_prompt else len(sequence.tokens)
+                scores = tuple(map(sequence.scores.pop, range(first, len(sequence.tokens) + 1)))
             sequence.tokens.append(token_id)
             finish: Finish | None = None
             if token_id in request.sampling.stop_tokens:
@@ -102,7 +116,7 @@ class Scheduler:
                 finish = "length"
             if finish:
                 self.remove(request.id)
-            tokens.append(Token(request.id, token_id, finish))
+            tokens.append(Token(request.id, token_id, finish, scores))
         return tokens
 
     def _advance(self, sequence: Sequence, count: int) -> Work:

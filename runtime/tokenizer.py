@@ -1,10 +1,12 @@
-"""Text to token ids and back. Imports no torch, which transformers' tokenizers would."""
+"""Text to token ids and back. Only a chat imports transformers, and with it torch."""
 
+import inspect
 import itertools
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
@@ -14,23 +16,60 @@ from bringup.runtime.config import ModelSource
 from bringup.runtime.documents import read_json
 
 
+class Chat(NamedTuple):
+    messages: list[dict[str, str]]
+    variables: Mapping[str, Any] = {}  # for the template, such as `enable_thinking`
+
+
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, eos: Iterable[int]) -> None:
-        self.backend = backend
+    def __init__(
+        self, backend: tokenizers.Tokenizer, eos: Iterable[int], folder: Path | None = None
+    ) -> None:
+        self.backend, self._folder = backend, folder
         self.eos = frozenset(eos)
         added = backend.get_added_tokens_decoder().items()
         self.special: dict[str, int] = {token.content: i for i, token in added if token.special}
 
-    def encode(self, text: str) -> list[int]:
+    def ids(self, prompt: str | Chat | list[int]) -> list[int]:
+        if isinstance(prompt, Chat):  # the template writes the special tokens itself
+            return self.encode(self._render(prompt), add_special_tokens=False)
+        return self.encode(prompt) if isinstance(prompt, str) else prompt
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             # Unlike `encode`, this releases the GIL and tracks no offsets.
-            return self.backend.encode_batch_fast([text])[0].ids
+            return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+                0
+            ].ids
         except (TypeError, UnicodeError):
             raise InputError(f"the text {text[:40]!r} is not valid Unicode") from None
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens, and ids that only pad the embedding, have no text."""
         return self.backend.decode(ids, skip_special_tokens=True)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """With the special tokens."""
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def _render(self, chat: Chat) -> str:
+        if not self._folder or not self._with_template.chat_template:
+            raise InputError("this model has no chat template")
+        apply = self._with_template.apply_chat_template
+        if taken := chat.variables.keys() & inspect.signature(apply).parameters:
+            raise InputError(f"{min(taken)} is not a variable of the chat template")
+        try:
+            return apply(
+                chat.messages, tokenize=False, add_generation_prompt=True, **chat.variables
+            )
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"the chat template refused the messages: {error}") from None
+
+    @cached_property
+    def _with_template(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(str(self._folder), trust_remote_code=False)
 
 
 class Detokenizer:
@@ -104,7 +143,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     for source in (generation, config, config.get("text_config") or {}):
         ids = source.get("eos_token_id")
         eos += ids if isinstance(ids, list) else [ids]
-    return Tokenizer(backend, (i for i in eos if i is not None))
+    return Tokenizer(backend, (i for i in eos if i is not None), folder)
 
 
 def _read_optional(file: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Serve the model over HTTP until interrupted."""
 
 import contextlib
+import os
 from dataclasses import dataclass
 
 from bringup.pipeline.setup import Setup
@@ -24,9 +25,10 @@ class Serve(Stage):
         from bringup.runtime.server.app import serving
 
         engine, name = context.engine, context.setup.name
+        key = os.environ.get("BRINGUP_API_KEY", "")  # no setting, since settings are logged
 
         async def serve() -> None:
-            async with serving(engine, name, self.host, self.port) as url:
+            async with serving(engine, name, self.host, self.port, key) as url:
                 context.say(f"Serving {name} at {url}/v1; Ctrl-C stops it")
                 await engine.watch()
 

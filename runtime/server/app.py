@@ -2,46 +2,76 @@
 
 import asyncio
 import contextlib
+import hmac
 import socket
 import time
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from bringup.errors import InputError
 from bringup.runtime.engine import Engine, Stream
 from bringup.runtime.processes import EngineError
-from bringup.runtime.query import Query
-from bringup.runtime.server import protocol
-from bringup.runtime.server.protocol import CompletionOptions, CompletionReply
+from bringup.runtime.query import Query, require_ids
+from bringup.runtime.server.metrics import Metrics
+from bringup.runtime.server.options import (
+    MAX_BODY_BYTES,
+    ChatOptions,
+    CompletionOptions,
+    DetokenizeOptions,
+    GenerationOptions,
+    ModelOptions,
+    TokenizeOptions,
+)
+from bringup.runtime.server.replies import (
+    DONE,
+    ChatReply,
+    CompletionReply,
+    Reply,
+    error_body,
+    event,
+)
 
 LOOPBACK = "127.0.0.1"
 BACKLOG = 4096  # a benchmark opens all its connections at once
 SHUTDOWN_SECONDS = 0.5
+KEYLESS = ("/health", "/metrics")  # for probes and scrapers
 
 
 class Api:
-    def __init__(self, engine: Engine, model: str) -> None:
-        self._engine = engine
-        self._model = model
+    """Text is tokenised in a thread, so that a long one cannot stall the other streams."""
+
+    def __init__(self, engine: Engine, model: str, key: str) -> None:
+        self._engine, self._tokenizer = engine, engine.tokenizer
+        self._model, self._key = model, key
         weights = engine.config.model.weights
         # `vllm bench serve` loads its tokenizer from the root.
         self._root = str(weights) if isinstance(weights, Path) else model
         self._created = int(time.time())
+        self._metrics = Metrics(engine)
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_errors], client_max_size=protocol.MAX_BODY_BYTES)
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         app.router.add_get("/health", self.health)
+        app.router.add_get("/metrics", self.metrics)
         app.router.add_get("/v1/models", self.models)
         app.router.add_post("/v1/completions", self.completions)
+        app.router.add_post("/v1/chat/completions", self.chat)
+        app.router.add_post("/tokenize", self.tokenize)
+        app.router.add_post("/detokenize", self.detokenize)
         return app
 
     async def health(self, request: web.Request) -> web.Response:
         self._require_engine()
         return web.Response()
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        return web.Response(
+            body=self._metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST}
+        )
 
     async def models(self, request: web.Request) -> web.Response:
         model = {
@@ -55,59 +85,99 @@ class Api:
         return web.json_response({"object": "list", "data": [model]})
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        options = CompletionOptions.parse(await request.read())
+        options = await self._parse(request, CompletionOptions)
+        given = options.prompts()
+        encoding = map(self._tokenizer.ids, given)
+        is_text = isinstance(given[0], str)
+        prompts: list[list[int]] = (
+            await asyncio.to_thread(list, encoding) if is_text else [*encoding]
+        )
+        echoes = prompts if options.echo else []
+        reply = CompletionReply(self._model, self._tokenizer, options.stream, echoes)
+        return await self._answer(request, options, [*map(options.query, prompts)], reply)
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        options = await self._parse(request, ChatOptions)
+        prompt = await asyncio.to_thread(self._tokenizer.ids, options.chat())
+        query = options.query(prompt, self._engine.info.max_length)
+        reply = ChatReply(self._model, self._tokenizer, options.stream)
+        return await self._answer(request, options, [query], reply)
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        options = await self._parse(request, TokenizeOptions)
+        encode, limit = self._tokenizer.encode, self._engine.info.max_length
+        ids = await asyncio.to_thread(encode, options.prompt, options.add_special_tokens)
+        return web.json_response({"count": len(ids), "max_model_len": limit, "tokens": ids})
+
+    async def detokenize(self, request: web.Request) -> web.Response:
+        ids = (await self._parse(request, DetokenizeOptions)).tokens
+        require_ids(ids, self._engine.config.model.architecture.vocab_size)
+        return web.json_response({"prompt": await asyncio.to_thread(self._tokenizer.spell, ids)})
+
+    async def _parse[T: ModelOptions](self, request: web.Request, kind: type[T]) -> T:
+        options = kind.parse(await request.read())
         if options.model not in (None, self._model, self._root):
             raise web.HTTPNotFound(text=f"no such model; this server has {self._model!r}")
-        queries = options.queries()
-        if isinstance(queries[0].prompt, str):  # long text must not stall the other streams
-            queries = await asyncio.to_thread(list, map(self._tokenize, queries))
-        self._require_engine()
-        reply = CompletionReply(self._model)
-        with self._engine.submit(queries) as stream:
-            if not options.stream:
-                return web.json_response(reply.whole(await stream.collect()))
-            return await _stream(request, stream, reply, bool(options.stream_options.include_usage))
+        return options
 
-    def _tokenize(self, query: Query) -> Query:
-        assert isinstance(query.prompt, str)
-        return replace(query, prompt=self._engine.tokenizer.encode(query.prompt))
+    async def _answer(
+        self, request: web.Request, options: GenerationOptions, queries: list[Query], reply: Reply
+    ) -> web.StreamResponse:
+        self._require_engine()
+        with self._engine.submit(queries) as stream, self._metrics.latency.time():
+            if options.stream:
+                usage = bool(options.stream_options.include_usage)
+                return await self._stream(request, stream, reply, usage)
+            return web.json_response(reply.whole(await stream.collect()))
+
+    async def _stream(
+        self, request: web.Request, stream: Stream, reply: Reply, usage: bool
+    ) -> web.StreamResponse:
+        """One event for each token and no other with a choice, as clients time every such event."""
+        headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+        response, start = web.StreamResponse(headers=headers), time.perf_counter()
+        with contextlib.suppress(ConnectionError):  # the client has left
+            await response.prepare(request)
+            tokens = 0
+            try:
+                async for deltas in stream:
+                    if not tokens:
+                        self._metrics.first_token.observe(time.perf_counter() - start)
+                    tokens += len(deltas)
+                    await response.write("".join(map(reply.token_event, deltas)).encode())
+                last = reply.usage_event(sum(stream.prompt_tokens), tokens) if usage else ""
+            except (EngineError, InputError) as error:
+                last = event(error_body(500, str(error)))
+            await response.write_eof((last + DONE).encode())
+        return response
 
     def _require_engine(self) -> None:
         if self._engine.error:
             raise web.HTTPServiceUnavailable(text=str(self._engine.error))
 
+    def _require_key(self, request: web.Request) -> None:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
+            raise web.HTTPUnauthorized(text="the API key is missing or wrong")
 
-async def _stream(
-    request: web.Request, stream: Stream, reply: CompletionReply, usage: bool
-) -> web.StreamResponse:
-    """One event for each token and no other with a choice, as clients time every such event."""
-    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-    response = web.StreamResponse(headers=headers)
-    with contextlib.suppress(ConnectionError):  # the client has left
-        await response.prepare(request)
-        tokens = 0
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            async for deltas in stream:
-                tokens += len(deltas)
-                await response.write("".join(map(reply.token_event, deltas)).encode())
-            last = reply.usage_event(sum(stream.prompt_tokens), tokens) if usage else ""
-        except (EngineError, InputError) as error:
-            last = protocol.event(protocol.error_body(500, str(error)))
-        await response.write_eof((last + protocol.DONE).encode())
-    return response
+            if self._key and request.path not in KEYLESS:
+                self._require_key(request)
+            response = await handler(request)
+        except web.HTTPError as error:
+            response = _refusal(error.status, error.text or error.reason)
+        except InputError as error:
+            response = _refusal(400, str(error))
+        except EngineError as error:
+            response = _refusal(500, str(error))
+        self._metrics.responses.labels(response.status).inc()
+        return response
 
 
-@web.middleware
-async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except web.HTTPError as error:
-        status, message = error.status, error.text or error.reason
-    except InputError as error:
-        status, message = 400, str(error)
-    except EngineError as error:
-        status, message = 500, str(error)
-    return web.json_response(protocol.error_body(status, message), status=status)
+def _refusal(status: int, message: str) -> web.Response:
+    return web.json_response(error_body(status, message), status=status)
 
 
 def bind(host: str = LOOPBACK, port: int = 0) -> socket.socket:
@@ -121,11 +191,11 @@ def bind(host: str = LOOPBACK, port: int = 0) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def serving(
-    engine: Engine, model: str, host: str = LOOPBACK, port: int = 0
+    engine: Engine, model: str, host: str = LOOPBACK, port: int = 0, key: str = ""
 ) -> AsyncIterator[str]:
     """Serves the engine under the name `model`, and gives the base URL."""
     runner = web.AppRunner(
-        Api(engine, model).application(),
+        Api(engine, model, key).application(),
         access_log=None,
         handler_cancellation=True,  # so that a dropped client frees its slot at once
         shutdown_timeout=SHUTDOWN_SECONDS,

@@ -6,10 +6,11 @@ import json
 import aiohttp
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from bringup.errors import InputError
 from bringup.runtime.server.app import bind, serving
-from bringup.runtime.server.protocol import MAX_BODY_BYTES, MAX_PROMPTS
+from bringup.runtime.server.options import MAX_BODY_BYTES, MAX_PROMPTS
 from tests.fake_rank import MAX_LENGTH, fake_engine, goes_quiet
 
 
@@ -17,9 +18,9 @@ class Served:
     def __init__(self, engine, url):
         self.engine, self.url = engine, url
 
-    def send(self, method, path, data=None):
+    def send(self, method, path, data=None, **options):
         async def send():
-            async with aiohttp.request(method, self.url + path, data=data) as response:
+            async with aiohttp.request(method, self.url + path, data=data, **options) as response:
                 return response.status, await response.text()
 
         return self.engine.run(send())
@@ -36,10 +37,11 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(**behaviour):
+def serve(key="", **behaviour):
     with fake_engine(**behaviour) as engine:
         stack = contextlib.AsyncExitStack()
-        yield Served(engine, engine.run(stack.enter_async_context(serving(engine, "echo"))))
+        url = engine.run(stack.enter_async_context(serving(engine, "echo", key=key)))
+        yield Served(engine, url)
         engine.run(stack.aclose())
 
 
@@ -121,8 +123,7 @@ def test_streamed_text_equals_unstreamed(server, options, expected):
         ({"temperature": 10**400}, 400, "temperature"),
         ({"stop": [""]}, 400, "stop takes"),
         ({"stop": ["a"] * 17}, 400, "stop takes"),
-        ({"logprobs": 0}, 400, "logprobs is not supported"),
-        ({"echo": True}, 400, "echo is not supported"),
+        ({"logprobs": 21}, 400, "logprobs must be from 0 to 20"),
         ({"repetition_penalty": 1.1}, 400, "repetition_penalty is not supported"),
         ({"max_token": 5}, 400, "max_token is not supported"),
         ({"stream_options": {"usage": True}}, 400, "stream_options.usage is not supported"),
@@ -160,6 +161,45 @@ def test_a_failed_rank_ends_streams_with_an_error_and_fails_health():
         assert "rank 0 failed" in event["error"]["message"]
         assert server.send("GET", "/health")[0] == 503
         assert server.post({"prompt": "a"})[0] == 503
+
+
+def test_a_key_guards_all_but_health_and_metrics_which_count_the_work():
+    with serve(key="sésame") as server:
+        body = json.dumps({"prompt": "abc", "max_tokens": 5, "stream": True})
+        for key, status in ("", 401), ("sésam", 401), ("sésame", 200):
+            headers = {"Authorization": f"Bearer {key}"}
+            assert server.send("POST", "/v1/completions", body, headers=headers)[0] == status
+        assert server.send("POST", "/tokenize", "{}")[0] == 401
+        assert server.send("GET", "/health")[0] == 200
+        families = text_string_to_metric_families(server.send("GET", "/metrics")[1])
+    shown = {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+    assert shown["bringup_responses_total", "401"] == 3
+    assert shown["bringup_prompt_tokens_total",] == 3
+    assert shown["bringup_generated_tokens_total",] == 5
+    assert shown["bringup_time_to_first_token_seconds_count",] == 1
+    assert shown["bringup_prompts",] == 0
+
+
+def test_text_goes_to_tokens_and_back(server):
+    text = "日本 a<|endoftext|>"
+    reply = json.loads(server.send("POST", "/tokenize", json.dumps({"prompt": text}))[1])
+    assert reply["count"] == len(reply["tokens"]) == 8
+    back = server.send("POST", "/detokenize", json.dumps({"tokens": reply["tokens"]}))[1]
+    assert json.loads(back) == {"prompt": text}
+    assert server.send("POST", "/detokenize", '{"tokens": [-1]}')[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "messages: List should have at least 1"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "content must be text"),
+        ([{"role": "user", "content": "a"}], "no chat template"),
+    ],
+)
+def test_a_bad_chat_is_refused(server, messages, cause):
+    status, text = server.send("POST", "/v1/chat/completions", json.dumps({"messages": messages}))
+    assert status == 400 and cause in text
 
 
 def test_a_port_in_use_is_named():

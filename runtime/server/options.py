@@ -1,16 +1,14 @@
-"""OpenAI's completions API: the options that we take, and the bodies that we answer with."""
+"""The bodies of requests: OpenAI's options, and vLLM's that clients rely on."""
 
 import json
-import time
-import uuid
-from collections.abc import Sequence
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from bringup.errors import InputError
-from bringup.runtime.query import Completion, Delta, Query
+from bringup.runtime.query import Query
 from bringup.runtime.request import Sampling
+from bringup.runtime.tokenizer import Chat
 
 T = TypeVar("T")
 # Failing fast, or a long list of the wrong type would cost an error an item.
@@ -22,10 +20,8 @@ MAX_PROMPTS = 2048
 # Options that we lack, each with the value at which it asks for nothing. Clients send these.
 NEUTRAL: dict[str, object] = {
     "best_of": 1,
-    "echo": False,
     "frequency_penalty": 0,
     "logit_bias": {},
-    "logprobs": None,
     "min_p": 0,
     "min_tokens": 0,
     "n": 1,
@@ -35,11 +31,10 @@ NEUTRAL: dict[str, object] = {
     "suffix": "",
 }
 UNIONS = {
+    "content": "must be text, or a list of text parts",
     "prompt": "must be text, token ids, or a list of either",
     "stop": "must be a string or a list of strings",
 }
-
-DONE = "data: [DONE]\n\n"
 
 
 class Options(BaseModel):
@@ -68,8 +63,8 @@ def _explain(error: ValidationError) -> str:
     path = [str(part)[:100] for part in first["loc"]]
     if first["type"] == "extra_forbidden":
         return f"{'.'.join(path)} is not supported"
-    if len(path) > 1 and path[0] in UNIONS:
-        return f"{path[0]} {UNIONS[path[0]]}"
+    if union := next((name for name in path[:-1] if name in UNIONS), None):
+        return f"{union} {UNIONS[union]}"
     return f"{'.'.join(path)}: {first['msg']}"
 
 
@@ -77,9 +72,20 @@ class StreamOptions(Options):
     include_usage: bool | None = None
 
 
-class GenerationOptions(Options):
+class ModelOptions(Options):
     model: str | None = None
-    max_tokens: int = 16
+
+
+class TokenizeOptions(ModelOptions):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeOptions(ModelOptions):
+    tokens: ListOf[int]
+
+
+class GenerationOptions(ModelOptions):
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -91,67 +97,67 @@ class GenerationOptions(Options):
     user: str | None = None
     cache_salt: str | None = None  # keeps requests from sharing a prefix cache; ours never do
 
-    def query(self, prompt: str | list[int]) -> Query:
+    def _query(self, prompt: list[int], **more: Any) -> Query:
         top_k = 0 if self.top_k == -1 else self.top_k  # vLLM's older way to keep every token
-        sampling = Sampling(self.max_tokens, self.temperature, top_k, self.top_p, self.seed)
+        sampling = Sampling(
+            temperature=self.temperature, top_k=top_k, top_p=self.top_p, seed=self.seed, **more
+        )
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         return Query(prompt, sampling, tuple(stop), self.ignore_eos)
 
 
 class CompletionOptions(GenerationOptions):
     prompt: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
+    max_tokens: int = 16
+    logprobs: int | None = None
+    echo: bool = False
 
-    def queries(self) -> list[Query]:
+    def prompts(self) -> list[str | list[int]]:
         prompts: Any = self.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
         if len(prompts) > MAX_PROMPTS:
             raise InputError(f"a request takes up to {MAX_PROMPTS} prompts, not {len(prompts)}")
-        return [self.query(prompt) for prompt in prompts]
+        return prompts
 
-
-class CompletionReply:
-    def __init__(self, model: str) -> None:
-        self._head = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._event_head = f'data: {json.dumps(self._head)[:-1]}, "choices": [{{"index": '
-
-    def whole(self, completions: Sequence[Completion]) -> dict[str, Any]:
-        choices = [
-            {"index": index, "text": each.text, "logprobs": None, "finish_reason": each.finish}
-            for index, each in enumerate(completions)
-        ]
-        prompt_tokens = sum(each.prompt_tokens for each in completions)
-        return self._body(choices, prompt_tokens, sum(len(each.tokens) for each in completions))
-
-    def token_event(self, delta: Delta) -> str:
-        """Runs for every token, so only the text goes through the JSON encoder."""
-        finish = f'"{delta.finish}"' if delta.finish else "null"
-        return (
-            f'{self._event_head}{delta.query}, "text": {json.dumps(delta.text)}, '
-            f'"logprobs": null, "finish_reason": {finish}}}]}}\n\n'
+    def query(self, prompt: list[int]) -> Query:
+        return self._query(
+            prompt, max_tokens=self.max_tokens, logprobs=self.logprobs, score_prompt=self.echo
         )
 
-    def usage_event(self, prompt_tokens: int, completion_tokens: int) -> str:
-        return event(self._body([], prompt_tokens, completion_tokens))
 
-    def _body(self, choices: list[Any], prompt: int, completion: int) -> dict[str, Any]:
-        usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
-        return self._head | {"choices": choices, "usage": usage}
+class TextPart(Options):
+    type: Literal["text"]
+    text: str
 
 
-def event(body: dict[str, Any]) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+class Message(Options):
+    role: str
+    content: str | ListOf[TextPart]
+
+    def plain(self) -> dict[str, str]:
+        parts = self.content
+        text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+        return {"role": self.role, "content": text}
 
 
-def error_body(status: int, message: str) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+class ChatOptions(GenerationOptions):
+    messages: Annotated[ListOf[Message], Field(min_length=1)]
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None  # the newer name
+    logprobs: bool = False
+    top_logprobs: int = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def chat(self) -> Chat:
+        return Chat([message.plain() for message in self.messages], self.chat_template_kwargs)
+
+    def query(self, prompt: list[int], max_length: int) -> Query:
+        if self.top_logprobs and not self.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true")
+        limits = self.max_completion_tokens, self.max_tokens, max(1, max_length - len(prompt))
+        return self._query(
+            prompt,
+            max_tokens=next(limit for limit in limits if limit is not None),
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
