@@ -27,10 +27,10 @@ def score_with_hf(model: str, data: Path, limit: int, output: Path) -> None:
     """Through our task loader, which spares their side the indexing of all lm-eval's tasks too."""
     from lm_eval.models.huggingface import HFLM
 
-    from bringup.pipeline.scoring.harness import TASK, merge_samples, run_task
+    from bringup.pipeline.scoring.harness import TASK, load_gsm8k, merge_samples, score
 
     backend = HFLM(model, device="cpu", dtype="bfloat16", batch_size=BATCH_SIZE)
-    rows = merge_samples(run_task(backend, read_folder(data), TASK, limit)["samples"][TASK])
+    rows = merge_samples(score(backend, load_gsm8k(read_folder(data)), limit)["samples"][TASK])
     output.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 

@@ -19,8 +19,9 @@ def run(workload: Workload, step_ms: float) -> None:
 
         async def send() -> dict:
             async with serving(engine, "echo") as url:
-                target = Target(url, "echo", VOCAB, engine.activity)
-                return await measure(target, workload, np.random.default_rng(0), lambda *_: None)
+                target, rng = Target(url, "echo"), np.random.default_rng(0)
+                prompts = workload.random_prompts(VOCAB, rng)
+                return await measure(target, workload, prompts, rng, lambda *_: None)
 
         start = time.process_time()
         result = engine.run(send())

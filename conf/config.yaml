@@ -27,6 +27,7 @@ hydra:
         model.layers=N                   only the first N layers
         quant=NAME eplb=NAME ranks=N     these replace the recipe's
         stages=[NAME,...]                these stages, and whatever they need
+        engine=NAME                      ours, another engine, or url with engine.url=URL
         dry_run=true                     print the plan and what is cached
         workdir=DIR summary=FILE         where results go
         -m quant=fp8,nvfp4               a sweep; baseline=N picks the member to compare with

@@ -81,10 +81,12 @@ def _template() -> Template:
 
 
 def _title(member: Member, baseline: Member, members: Sequence[Member]) -> str:
+    steps = member.plan.steps
     notes = {
         "baseline": member is baseline and len(members) > 1,
         "random weights": member.plan.setup.random_weights,
-        "unfinished": bool(member.error or member.plan.pending),
+        "unfinished": bool(member.plan.pending) or any(s.status == "failed" for s in steps),
+        "failed its gate": bool(member.failed_verdict),
     }
     return ", ".join([member.title, *(note for note, holds in notes.items() if holds)])
 
@@ -140,9 +142,13 @@ def _charts(members: Sequence[Member]) -> list[Chart]:
     errors: Series = {}
     for member in members:
         bench = _metrics(member, "bench")
-        if bench.get("median_tpot_ms"):
-            each = bench["output_throughput"] / member.config.ranks
-            speed[member.title] = [(1000 / bench["median_tpot_ms"], each)]
+        prefixes = [k.removesuffix("median_tpot_ms") for k in bench if k.endswith("median_tpot_ms")]
+        if points := [
+            (1000 / tpot, bench[f"{prefix}output_throughput"] / member.config.ranks)
+            for prefix in prefixes
+            if (tpot := bench[f"{prefix}median_tpot_ms"])
+        ]:
+            speed[member.title] = points
         if points := _tuning_gains(_metrics(member, "tune")):
             tuning[member.title] = points
         if points := [

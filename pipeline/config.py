@@ -9,9 +9,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bringup.errors import InputError
 from bringup.pipeline.cluster.settings import Cluster
+from bringup.pipeline.engines.settings import EngineSettings
 from bringup.pipeline.setup import Eplb, Quant
 from bringup.pipeline.stage import Stage, stage_types
-from bringup.runtime.config import EngineConfig
 
 
 def require_choice(key: str, value: str, *choices: str) -> None:
@@ -34,21 +34,6 @@ class Model:
     seed: int = 0  # of random weights
     layers: int | None = None  # keeps only the first ones
     config: dict[str, Any] = field(default_factory=dict)  # stands in for an absent config.json
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    name: str = "native"
-    device: str = "auto"
-    dtype: str = EngineConfig.dtype
-    activations: str = EngineConfig.activations
-    exchange: str = EngineConfig.exchange
-    share_gpu: bool = EngineConfig.share_gpu
-    stall_seconds: float = EngineConfig.stall_seconds
-    max_sequences: int = EngineConfig.max_sequences
-    max_step_tokens: int = EngineConfig.max_step_tokens
-    max_length: int = EngineConfig.max_length
-    cache_tokens: int | None = EngineConfig.cache_tokens
 
 
 MANNER = ("dry_run", "detach", "force", "baseline", "summary")  # how to launch, and not what
@@ -88,7 +73,6 @@ class Config:
         for name in self.force:
             require_choice("force", name, *self.sections())
         require_choice("model.weights", self.model.weights, "checkpoint", "random")
-        require_choice("engine.name", self.engine.name, "native")
         require_choice("engine.device", self.engine.device, "auto", "cpu", "cuda")
         require_choice("engine.dtype", self.engine.dtype, "bfloat16", "float32")
         require_choice("engine.activations", self.engine.activations, "native", "stored")

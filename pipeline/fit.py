@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bringup.errors import InputError
+from bringup.pipeline.engines.preset import installation
 from bringup.pipeline.machine import host_memory
 from bringup.pipeline.plan import Plan, Step
 from bringup.pipeline.setup import Eplb, Quant, Setup
@@ -48,9 +49,16 @@ def memory_per_rank(plan: Plan) -> dict[str, int]:
 
 
 def misfit(plan: Plan) -> str | None:
-    if any(step.stage.needs == "engine" for step in plan.pending):
-        return _memory(plan) or _gpu_count(plan)
+    if any(step.stage.needs == "engine" for step in plan.reading_weights):
+        return _memory(plan) or _gpu_count(plan) or _missing_server(plan)
     return None
+
+
+def _missing_server(plan: Plan) -> str | None:
+    engine = plan.setup.engine
+    if engine.is_native or not plan.cluster.is_local or installation(engine):
+        return None
+    return f"engine={engine.name} needs {engine.preset.command[0]}, which is not on the PATH"
 
 
 def device_bytes(plan: Plan) -> int | None:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -19,11 +19,12 @@ from bringup.pipeline import rebalancing
 from bringup.pipeline.machine import environment, visible_gpus
 from bringup.pipeline.plan import Step
 from bringup.pipeline.setup import Setup
-from bringup.pipeline.stage import Context
+from bringup.pipeline.stage import Context, Metrics
 from bringup.pipeline.store import Manifest, Store, locked
 from bringup.runtime.config import EngineConfig, Progress
 
 if TYPE_CHECKING:
+    from bringup.pipeline.engines.external import External
     from bringup.runtime.engine import Engine
 
 EVENTS = "events.jsonl"
@@ -97,7 +98,7 @@ class Job:
             except BlockingIOError:
                 queue.append((step, True))
 
-    def _run(self, step: Step, engine: Callable[[], "Engine"]) -> None:
+    def _run(self, step: Step, engine: Callable[[], "Engine | External"]) -> None:
         result = step.result
         assert result is not None
         self._emit("start", stage=step.name)
@@ -117,10 +118,7 @@ class Job:
             metrics = {name: float(value) for name, value in step.stage.run(context).items()}
             precision = {}
             if step.stage.needs == "engine":
-                info = engine().info
-                precision = {"activations": info.activations, "kv_cache": info.kv_dtype}
-                metrics |= rebalancing.report(engine().rounds, self.setup, context.dir)
-                engine().rounds.clear()
+                precision = self._describe(engine(), context, metrics)
             seconds = time.monotonic() - start
             result.publish(Manifest(metrics, seconds, {}, precision, began, self._machine()))
         finally:
@@ -131,13 +129,30 @@ class Job:
         job = {} if self.launcher_pid else {"slurm_job_id": os.environ["SLURM_JOB_ID"]}
         return environment(visible_gpus() if self.setup.device == "cuda" else []) | job
 
-    def _start_engine(self) -> "Engine":
+    def _describe(
+        self, engine: "Engine | External", context: Context, metrics: Metrics
+    ) -> dict[str, str]:
+        """The precision in use. Adds the stage's rounds of rebalancing to its metrics."""
+        from bringup.runtime.engine import Engine
+
+        if not isinstance(engine, Engine):
+            return dict.fromkeys(("activations", "kv_cache"), "the server's own")
+        metrics |= rebalancing.report(engine.rounds, self.setup, context.dir)
+        engine.rounds.clear()
+        return {"activations": engine.info.activations, "kv_cache": engine.info.kv_dtype}
+
+    def _start_engine(self) -> AbstractContextManager["Engine | External"]:
+        from bringup.pipeline.engines.external import connected
         from bringup.runtime.engine import Engine
 
         config = replace(self.engine, shared_folder=self._shared if self.engine.nodes > 1 else None)
-        for source in self.steps[0].inputs:
+        inputs = {source.name: source for source in self.steps[0].inputs}
+        for source in inputs.values():
             config = source.stage.configure(config, source.dir)
-        return Engine(config, self._progress("loading the model"))
+        if self.setup.engine.is_native:
+            return Engine(config, self._progress("loading the model"))
+        placement = inputs["place"].dir if "place" in inputs else None
+        return connected(self.setup, config, placement, self.folder)
 
     def _progress(self, label: str) -> Progress:
         last = 0.0

@@ -127,6 +127,8 @@ def _run(members: Sequence[Member], folder: Path, logs: Path, display: Display) 
     if not config.cluster.is_local and not all(member.is_over for member in members):
         display.detached(folder.name, config.workdir)
         raise KeyboardInterrupt
+    for member in members:
+        member.error = member.error or member.failed_verdict
     interrupted = stop.asked and any(m.error or m.plan.pending for m in members)
     display.results(members, workdir)
     tracker.close(interrupted)

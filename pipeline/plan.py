@@ -1,6 +1,6 @@
 """From a config to the steps of a run, each with its key and what is known of it."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Literal
 
@@ -8,10 +8,11 @@ from bringup.errors import InputError
 from bringup.pipeline.cluster.settings import Cluster
 from bringup.pipeline.code import Code
 from bringup.pipeline.config import Config
+from bringup.pipeline.engines import preset
 from bringup.pipeline.machine import Gpu, environment, libraries, visible_gpus
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.source import find_source
-from bringup.pipeline.stage import Stage
+from bringup.pipeline.stage import Conclusion, Stage
 from bringup.pipeline.store import Manifest, Result, Store, digest
 from bringup.runtime.checkpoint.layouts import LAYOUTS
 from bringup.runtime.config import EngineConfig, RandomWeights
@@ -51,6 +52,14 @@ class Step:
     def metrics(self) -> dict[str, float]:
         return self.manifest.metrics if self.manifest else {}
 
+    @property
+    def conclusion(self) -> Conclusion | None:
+        return self.stage.conclusion(self.metrics) if self.manifest else None
+
+    @property
+    def remark(self) -> str:
+        return self.conclusion.text if self.conclusion else self.note
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -68,7 +77,12 @@ class Plan:
 
     @property
     def needs_download(self) -> bool:
-        return self.download_bytes > 0 and any(step.stage.reads_weights for step in self.pending)
+        return self.download_bytes > 0 and bool(self.reading_weights)
+
+    @property
+    def reading_weights(self) -> list[Step]:
+        reading = [step for step in self.pending if step.stage.reads_weights]
+        return [] if self.setup.engine.is_url else reading
 
 
 def make_plan(config: Config, store: Store, run_name: str) -> Plan:
@@ -85,7 +99,11 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         ranks=config.ranks,
         device="cuda" if gpus else "cpu",
         max_length=min(config.engine.max_length, source.model.architecture.max_length),
+        engine=config.engine,
+        labels={name: stage.label() or name for name, stage in config.sections().items()},
     )
+    engine = _engine(config, setup)
+    preset.check(setup, engine.nodes)
     if setup.ranks > (experts := setup.architecture.moe.experts):
         raise InputError(f"too many ranks: ranks={setup.ranks}, but a layer has {experts} experts")
     calibrated = any(LAYOUTS[format].calibrated for format in setup.formats.values())
@@ -110,14 +128,7 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         if stage.measures or stage.needs == "engine":
             parts.append(measured_on)
         if stage.needs == "engine":
-            engine = replace(config.engine, device=setup.device)
-            parts += [
-                engine,
-                setup.source_key,
-                setup.formats,
-                setup.ranks,
-                setup.eplb.window_tokens,
-            ]
+            parts += _engine_key(setup, store, run_name)
         step.key = digest(parts if stage.cacheable else run_name)
         step.result = store.result(step.name, step.key, stage.resumable)
         if step.name in forced or forced & inputs.keys():
@@ -125,17 +136,28 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
             step.stale = step.result.read()
         elif manifest := step.result.read():
             step.status, step.manifest = "cached", manifest
-    plan = Plan(setup, _engine(config, setup), gpus, steps, source.missing_bytes, code, cluster)
-    others = (step.stage for step in plan.pending if step.name != "convert")
-    runs_model = any(stage.needs != "cpu" and stage.reads_weights for stage in others)
+    plan = Plan(setup, engine, gpus, steps, source.missing_bytes, code, cluster)
+    others = (step for step in plan.reading_weights if step.name != "convert")
+    runs_model = any(step.stage.needs != "cpu" for step in others)
     if runs_model and isinstance(folder := setup.source.weights, Path) and not source.missing_bytes:
         # Or a bad one would show only after converting.
         store.remember(["tokenizer", str(folder)], lambda: read_tokenizer(folder))
     return plan
 
 
+def _engine_key(setup: Setup, store: Store, run_name: str) -> list[object]:
+    engine = replace(setup.engine, device=setup.device)
+    key = [engine, setup.source_key, setup.formats, setup.ranks, setup.eplb.window_tokens]
+    if engine.is_url:  # whatever answers there may have changed
+        return [*key, run_name]
+    if engine.is_native:
+        return key
+    tuned = Path(engine.tuned).expanduser().rglob("*.json") if engine.tuned else ()
+    return [*key, setup.eplb, preset.installation(engine), store.contents(tuned)]
+
+
 def _gpus(config: Config, store: Store) -> list[Gpu]:
-    if config.engine.device == "cpu":
+    if config.engine.device == "cpu" or config.engine.is_url:
         return []
     if not config.cluster.is_local:
         return config.cluster.declared_gpus(config.ranks)
@@ -152,7 +174,7 @@ def _steps(config: Config, setup: Setup) -> list[Step]:
     def add(name: str) -> Step:
         if name not in steps:
             step = Step(name, stage := sections[name])
-            if reason := stage.skip(setup):
+            if reason := _skip(stage, setup):
                 step.status, step.note = "skipped", reason
             else:
                 stage.check(setup)
@@ -168,15 +190,25 @@ def _steps(config: Config, setup: Setup) -> list[Step]:
 
     for name in sorted(config.stages, key=lateness):
         add(name)
+    for name, stage in sections.items():
+        if stage.follows in steps and not _skip(stage, setup):
+            add(name)
     return list(steps.values())
+
+
+def _skip(stage: Stage, setup: Setup) -> str | None:
+    if setup.engine.is_url and stage.needs != "engine" and not stage.follows:
+        return "the server at engine.url has weights of its own"
+    return stage.skip(setup)
 
 
 def _engine(config: Config, setup: Setup) -> EngineConfig:
     model = setup.source
     if isinstance(model.weights, RandomWeights):
         model = replace(model, weights=replace(model.weights, formats=setup.formats))
-    settings = asdict(replace(config.engine, device=setup.device))
-    del settings["name"]
+    given = asdict(replace(config.engine, device=setup.device))
+    names = {each.name for each in fields(EngineConfig)} & given.keys() - {"model"}
+    settings = {name: given[name] for name in names}
     online = {key: getattr(config.eplb, key) for key in ("layer_updates_per_iter", "window_tokens")}
-    nodes = config.cluster.nodes_for(setup.ranks)
+    nodes = 1 if config.engine.is_url else config.cluster.nodes_for(setup.ranks)
     return EngineConfig(model, setup.ranks, **settings, **online, nodes=nodes)

@@ -60,7 +60,10 @@ class Display:
 
     def heading(self, member: Member) -> None:
         plan, setup = member.plan, member.plan.setup
+        if setup.engine.is_url:
+            return self.say(f"the server at {setup.engine.url}, with the recipe of {setup.name}")
         device = plan.gpus[0].name if plan.gpus else "CPU"
+        device += "" if setup.engine.is_native else f" in {setup.engine.name}"
         self.say(
             f"{setup.name}{' with RANDOM weights' * setup.random_weights}: "
             f"layers={setup.architecture.layers} quant={setup.quant.name} eplb={setup.eplb.name} "
@@ -85,7 +88,7 @@ class Display:
             counts = nodes, nodes * gpus, len(task.members)
             jobs.add_row(numbers[task], " ".join(stages), *map(str, counts), " ".join(after))
         self.console.print(jobs if tasks else "no job: everything is cached")
-        for member in members:
+        for member in (each for each in members if each.config.engine.is_native):
             parts = (f"{name} {gib(size)}" for name, size in memory_per_rank(member.plan).items())
             self.say(f"memory per rank{f' ({member.name})' * self.named}: {', '.join(parts)}")
         results, downloads = writes([member.plan for member in members])
@@ -111,8 +114,9 @@ class Display:
             names = [*names, *(name for name in SHOWN if name in step.metrics.keys() - names)]
             results = "\n".join(f"{name} {number(step.metrics[name])}" for name in names)
             folder = step.dir.name if step.manifest else ""
-            note = step.note.partition("\n")[0]
-            title = f"{label}, not {step.name}" if (label := step.stage.label()) else step.name
+            note = step.remark.partition("\n")[0]
+            title = step.stage.label() or step.name
+            title += "" if title.startswith(step.name) else f", not {step.name}"
             row = title, step.status, _seconds(step), note or results, folder
             table.add_row(*row, style=COLOURS[step.status])
         self.console.print(table)

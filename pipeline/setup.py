@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bringup.errors import InputError
+from bringup.pipeline.engines.settings import EngineSettings
 from bringup.runtime.architecture import Architecture
 from bringup.runtime.checkpoint.layouts import check_family, check_recipe
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
@@ -73,6 +74,8 @@ class Setup:
     ranks: int
     device: str  # "cpu" or "cuda"
     max_length: int = EngineConfig.max_length  # of a prompt and its completion, in the engine
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    labels: Mapping[str, str] = field(default_factory=dict)  # what each stage is reported as
 
     def __post_init__(self) -> None:
         check_family(self.architecture, self.formats)

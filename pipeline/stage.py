@@ -9,16 +9,22 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from bringup.pipeline import stages
 from bringup.pipeline.setup import Setup
 from bringup.runtime.config import EngineConfig, Progress
 
 if TYPE_CHECKING:
+    from bringup.pipeline.engines.external import External
     from bringup.runtime.engine import Engine
 
 Metrics = dict[str, float]
+
+
+class Conclusion(NamedTuple):
+    text: str
+    fails_run: bool
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,10 @@ class Context:
     inputs: Mapping[str, Path]  # the folder of each input that was not skipped
     progress: Progress
     say: Callable[[str], None]  # prints a line on the launcher's terminal
-    start_engine: Callable[[], "Engine"]
+    start_engine: Callable[[], "Engine | External"]
 
     @property
-    def engine(self) -> "Engine":
+    def engine(self) -> "Engine | External":
         """Loaded on first use, shared by the job's stages, and stopped by the job."""
         return self.start_engine()
 
@@ -45,6 +51,7 @@ class Stage:
     needs: ClassVar[Literal["cpu", "device", "engine"]] = "cpu"
     measures: ClassVar[bool] = False  # also keyed by hardware, libraries and code, as "engine" is
     reads_weights: ClassVar[bool] = True  # a hub checkpoint is downloaded only for such stages
+    follows: ClassVar[str | None] = None  # a stage that brings this one along, unless it skips
     cacheable: ClassVar[bool] = True
     resumable: ClassVar[bool] = False  # `dir` then holds whatever a failed attempt left in it
     version: ClassVar[int] = 1  # raise it when the same settings come to give another result
@@ -81,6 +88,10 @@ class Stage:
 
     def label(self) -> str | None:
         """What to report the metrics as, where the stage's name would mislead."""
+        return None
+
+    def conclusion(self, metrics: Metrics) -> Conclusion | None:
+        """What the result means. One that fails the run is still kept, and fails it when cached."""
         return None
 
     def configure(self, engine: EngineConfig, result: Path) -> EngineConfig:

@@ -24,11 +24,19 @@ class Member:
     def title(self) -> str:
         config = self.config
         parts = config.model.name, config.quant.name, config.eplb.name, f"ep{config.ranks}"
-        return self.name or "-".join(parts)
+        own = "-".join(parts if config.engine.is_native else (config.engine.name, *parts))
+        return self.name or (str(config.engine.url) if config.engine.is_url else own)
 
     @property
     def is_over(self) -> bool:
         return self.error is not None or not self.plan.pending
+
+    @property
+    def failed_verdict(self) -> str | None:
+        for step in self.plan.steps:
+            if step.conclusion and step.conclusion.fails_run:
+                return f"{step.name} says {step.conclusion.text}\nresults: {step.dir}"
+        return None
 
     def step(self, name: str) -> Step | None:
         return next((step for step in self.plan.steps if step.name == name), None)
@@ -59,7 +67,8 @@ class Task:
     def resources(self) -> Resources:
         engine, needs = self.plan.engine, self.steps[0].stage.needs
         on_gpu = needs != "cpu" and engine.device == "cuda"
-        nodes, ranks = (engine.nodes, engine.ranks_per_node) if needs == "engine" else (1, 1)
+        has_ranks = needs == "engine" and not self.plan.setup.engine.is_url
+        nodes, ranks = (engine.nodes, engine.ranks_per_node) if has_ranks else (1, 1)
         return Resources(nodes, ranks, on_gpu * (1 if engine.share_gpu else ranks))
 
     @property

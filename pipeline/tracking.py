@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 SMALL_FILE = 2**20
-SECRET = re.compile(r"""(?i)(\b\w*(?:_token|_key|secret|password)=(?:\\?["'])?)[^\s"'\\,\]]+""")
+SECRET = re.compile(
+    r"""(?i)(\b\w*(?:[-_]token|[-_]key|secret|password)(?:=|": (?="))(?:\\?["'])?)[^\s"'\\,\]]+"""
+)
 # With these, a saved config runs as it is.
 HYDRA = {"hydra": {"output_subdir": None, "run": {"dir": "."}, "job_logging": {"version": 1}}}
 
@@ -121,7 +123,7 @@ class Tracker:
     def _tags(self, member: Member) -> dict[str, str]:
         plan = member.plan
         tags = {"weights": member.config.model.weights, "code": plan.code.folder.name}
-        if not plan.setup.random_weights:
+        if not (plan.setup.random_weights or plan.setup.engine.is_url):
             tags["checkpoint"] = str(plan.setup.source.weights)
         if member.config.cluster.is_local:
             return tags | environment(plan.gpus)
@@ -139,7 +141,7 @@ class Tracker:
     def _log_step(self, run: str, step: Step) -> None:
         from mlflow.entities import Metric, RunTag
 
-        tags, metrics = {"status": step.status, "note": redact(step.note)}, []
+        tags, metrics = {"status": step.status, "note": redact(step.remark)}, []
         if manifest := step.manifest:
             tags |= {"dir": str(step.dir), **manifest.precision}
             tags |= {key: manifest.machine.get(key, "") for key in ("slurm_job_id", "gpus")}
@@ -231,7 +233,10 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
     for key, value in settings.items():
         if not isinstance(value, dict):
             yield f"{prefix}{key}", value
-        elif f"{prefix}{key}" != "model.config":  # it would drown the settings that vary
+        elif f"{prefix}{key}" not in (
+            "model.config",
+            "engine.preset",
+        ):  # they would drown the settings that vary
             yield from _flatten(value, f"{prefix}{key}.")
 
 

@@ -84,7 +84,7 @@ class Stream:
                     prompt_tokens = self.prompt_tokens[delta.query]
                     scores = tuple(score for d in own for score in d.scores)
                     done[delta.query] = Completion(
-                        text, tokens, delta.finish, prompt_tokens, scores
+                        text, tokens, delta.finish, prompt_tokens, len(tokens), scores
                     )
                     progress(len(done), len(parts))
         return [done[query] for query in range(len(parts))]

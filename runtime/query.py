@@ -83,9 +83,10 @@ class Delta(NamedTuple):
 @dataclass(frozen=True)
 class Completion:
     text: str
-    tokens: list[int]  # with the stop token, or those of the stop string
+    tokens: list[int]  # with the stop token, or those of the stop string; none from another engine
     finish: Finish
     prompt_tokens: int
+    output_tokens: int
     scores: tuple[
         Score, ...
     ] = ()  # of the prompt's tokens after its first, if asked, then of these

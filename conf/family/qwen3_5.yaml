@@ -29,3 +29,4 @@ bench:
   top_p: 0.95
 gsm8k:
   data: hub
+  protocol: chat

@@ -19,3 +19,9 @@ model:
       shared_expert_intermediate_size: 512
 
 ranks: 1
+
+gate:
+  references:
+    - {protocol: gsm8k_chat, experts: fp8, score: 94.52, source: "TensorRT-LLM's accuracy tests"}
+    - {protocol: gsm8k_chat, experts: bf16, score: 89.196, source: "TensorRT-LLM's accuracy tests"}
+    - {protocol: gsm8k, experts: fp8, score: 77.25, source: "vLLM's pull request 37340"}

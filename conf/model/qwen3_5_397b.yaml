@@ -19,3 +19,10 @@ model:
       shared_expert_intermediate_size: 1024
 
 ranks: 4
+
+gate:
+  references:
+    - protocol: gsm8k_chat
+      experts: nvfp4
+      score: 95.0
+      source: TensorRT-LLM's accuracy tests, with an FP8 KV cache

@@ -24,6 +24,8 @@ class Load(NamedTuple):
     url: str
     concurrency: int
     bodies: list[dict[str, Any]]
+    arrivals: list[float]  # seconds from the start
+    key: str = ""
 
 
 @dataclass
@@ -70,10 +72,20 @@ async def drive(load: Load, progress: Progress) -> list[Trace]:
     return traces
 
 
+def open_session(key: str) -> aiohttp.ClientSession:
+    authorization = {"Authorization": f"Bearer {key}"} if key else {}
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),  # the default would cap the concurrency at 100
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=60, sock_read=SILENCE_SECONDS),
+        headers={"Content-Type": "application/json", **authorization},
+    )
+
+
 async def send_all(load: Load) -> list[Trace]:
     slots = asyncio.Semaphore(load.concurrency)
 
-    async def send(session: aiohttp.ClientSession, body: dict[str, Any], data: str) -> Trace:
+    async def send(body: dict[str, Any], data: str, delay: float) -> Trace:
+        await asyncio.sleep(delay)
         arrival = time.perf_counter()
         async with slots:
             trace = Trace(start=time.perf_counter())
@@ -88,12 +100,10 @@ async def send_all(load: Load) -> list[Trace]:
         print(flush=True)
         return trace
 
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),  # the default would cap the concurrency at 100
-        timeout=aiohttp.ClientTimeout(total=None, sock_read=SILENCE_SECONDS),
-        headers={"Content-Type": "application/json"},
-    ) as session:
-        return await asyncio.gather(*(send(session, b, json.dumps(b)) for b in load.bodies))
+    async with open_session(load.key) as session:
+        return await asyncio.gather(
+            *map(send, load.bodies, map(json.dumps, load.bodies), load.arrivals)
+        )
 
 
 async def _read(response: aiohttp.ClientResponse, trace: Trace) -> None:
@@ -122,7 +132,7 @@ def _check(body: dict[str, Any], trace: Trace) -> None:
     wanted = body["max_tokens"]
     if not (wanted if body["ignore_eos"] else 1) <= trace.output_tokens <= wanted:
         raise BenchError(f"asked for {wanted} tokens, and got {trace.output_tokens}")
-    if trace.input_tokens != len(body["prompt"]):
+    if isinstance(body["prompt"], list) and trace.input_tokens != len(body["prompt"]):
         raise BenchError(f"sent {len(body['prompt'])} tokens, and {trace.input_tokens} were read")
 
 

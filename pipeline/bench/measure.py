@@ -1,7 +1,7 @@
 """One workload against a running server: warm-up, repeats, and the result."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,24 +14,35 @@ from bringup.runtime.config import Progress
 from bringup.runtime.request import ExpertActivity
 
 
+async def _unknown() -> ExpertActivity:
+    return ExpertActivity(0, 0)
+
+
 @dataclass(frozen=True)
 class Target:
     url: str
     model: str
-    vocab_size: int
-    activity: Callable[[], Awaitable[ExpertActivity]]
+    activity: Callable[[], Awaitable[ExpertActivity]] = _unknown
+    key: str = ""
+    all_tokens: int = 0  # its `top_k` for that. Unset, some servers would take the model's default
 
 
 async def measure(
-    target: Target, workload: Workload, rng: np.random.Generator, progress: Progress
+    target: Target,
+    workload: Workload,
+    prompts: Iterator[str | list[int]],
+    rng: np.random.Generator,
+    progress: Progress,
 ) -> dict[str, Any]:
-    """Each run draws new prompts from `rng`, so that no prefix cache could help it."""
+    """Each run takes new prompts, so that no prefix cache could help it."""
     warmup = workload.warmup()
-    total, sent = warmup.requests + workload.repeats * workload.requests, 0
+    total, sent = workload.total_requests, 0
+    common = {"model": target.model, "top_k": workload.top_k or target.all_tokens}
 
     async def send(part: Workload) -> list[Trace]:
         nonlocal sent
-        load = Load(target.url, part.concurrency, part.bodies(target.model, target.vocab_size, rng))
+        bodies = [body | common for body in part.bodies(prompts, rng)]
+        load = Load(target.url, part.concurrency, bodies, part.arrivals(rng), target.key)
         traces = await drive(load, lambda done, _: progress(sent + done, total))
         sent += len(traces)
         return traces
@@ -42,7 +53,7 @@ async def measure(
     runs = []
     for _ in range(workload.repeats):
         before = await target.activity()
-        run = summarize(await send(workload))
+        run = summarize(await send(workload), workload.goodput)
         after = await target.activity()
         if steps := after.layer_steps - before.layer_steps:
             run["mean_active_experts"] = (after.active_slots - before.active_slots) / steps
@@ -59,8 +70,8 @@ def _settings(target: Target, workload: Workload) -> dict[str, Any]:
         "model_id": target.model,
         "tokenizer_id": target.model,
         "num_prompts": workload.requests,
-        "request_rate": "inf",
-        "burstiness": 1.0,
+        "request_rate": workload.request_rate or "inf",
+        "burstiness": workload.burstiness,
         "max_concurrency": workload.concurrency,
         "workload": asdict(workload),
     }

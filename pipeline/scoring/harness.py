@@ -1,5 +1,6 @@
-"""lm-eval's stock GSM8K task, on the problems that we hand it."""
+"""lm-eval's tasks: its stock GSM8K on the problems that we hand it, and any other by name."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +10,59 @@ import yaml
 from lm_eval.api.model import LM
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval.evaluator import evaluate
+from lm_eval.utils import handle_non_serializable
 
+from bringup.errors import InputError
 from bringup.pipeline.scoring.problems import SHOTS, Problems
 
 TASK = "gsm8k"
 FILTERS = {"strict_match": "strict-match", "flexible_extract": "flexible-extract"}
+CHAT_TOKENS = 512
+Loaded = dict[str, Any]  # lm-eval's tasks and their groups
 
 
-def run_task(
-    model: LM, problems: Problems, name: str, limit: int | None, shots: int = SHOTS
-) -> dict[str, Any]:
-    """Returns lm-eval's results, with the task under `name`.
-
-    `simple_evaluate` would do the same, but spends seconds on importing torch and listing packages.
-    """
+def load_gsm8k(
+    problems: Problems, name: str = TASK, shots: int = SHOTS, chat: bool = False
+) -> Loaded:
     folder = Path(lm_eval.tasks.__file__).with_name(TASK)
     config = yaml.safe_load((folder / f"{TASK}.yaml").read_text())
     splits = {split: datasets.Dataset.from_list(rows) for split, rows in problems.items()}
     config |= {"task": name, "num_fewshot": shots, "custom_dataset": lambda **_: splits}
+    if chat:
+        config["generation_kwargs"]["max_gen_toks"] = CHAT_TOKENS
     # Indexing all the stock tasks would take 16 s.
-    loaded = lm_eval.tasks.TaskManager(include_defaults=False).load([config])
-    loaded["tasks"][name].set_fewshot_seed(DEFAULT_OTHER_SEED)
-    return evaluate(model, loaded, limit=limit, log_samples=True)
+    return lm_eval.tasks.TaskManager(include_defaults=False).load([config])
+
+
+def load_tasks(names: list[str], shots: int | None) -> Loaded:
+    """Downloads their data sets."""
+    manager = lm_eval.tasks.TaskManager()
+    if unknown := [name for name in names if name not in manager.all_tasks]:
+        raise InputError(f"lm-eval has no task {unknown[0]}; `lm_eval ls tasks` lists them")
+    try:
+        loaded = manager.load(names)
+    except Exception as error:  # the hub's client, its HTTP library and datasets share no base
+        raise InputError(f"cannot load {', '.join(names)}: {str(error)[:300]}") from None
+    for name, task in loaded["tasks"].items():
+        if task.OUTPUT_TYPE == "loglikelihood_rolling" or getattr(task, "UNSAFE_CODE", False):
+            raise InputError(f"{name} is not supported: it measures perplexity, or runs code")
+        if shots is not None and task.get_config("num_fewshot") != 0:  # as lm-eval does
+            task.set_config("num_fewshot", shots)
+        elif task.get_config("num_fewshot") is None:
+            task.set_config("num_fewshot", 0)
+    return loaded
+
+
+def score(model: LM, loaded: Loaded, limit: int | None) -> dict[str, Any]:
+    """As `simple_evaluate`, which spends seconds on importing torch and listing packages."""
+    for task in loaded["tasks"].values():
+        task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+    chat = getattr(model, "chat", False)
+    return evaluate(model, loaded, limit, apply_chat_template=chat, fewshot_as_multiturn=chat)
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, indent=indent, default=handle_non_serializable)
 
 
 def merge_samples(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:

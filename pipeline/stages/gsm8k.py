@@ -20,12 +20,13 @@ class Gsm8k(Stage):
 
     data: str = "hub"  # or "sample", or a folder with train.jsonl and test.jsonl
     limit: int | None = None  # scores only the first problems
+    protocol: str = "stock"  # or "chat": shots as turns, thinking off, 512 tokens
     shots: int = SHOTS  # fewer are quicker, and give a score of another name
 
     def label(self) -> str | None:
-        if self.shots != SHOTS:
-            return f"{'sample' if self.data == 'sample' else 'gsm8k'}_{self.shots}shot"
-        return "sample" if self.data == "sample" else None
+        name = "sample" if self.data == "sample" else "gsm8k"
+        name += "_chat" * (self.protocol == "chat") + f"_{self.shots}shot" * (self.shots != SHOTS)
+        return None if name == "gsm8k" else name
 
     def skip(self, setup: Setup) -> str | None:
         return "random weights have no accuracy" if setup.random_weights else None
@@ -33,6 +34,8 @@ class Gsm8k(Stage):
     def check(self, setup: Setup) -> None:
         if self.limit is not None and self.limit < 1:
             raise InputError(f"gsm8k.limit must be at least 1, or null for all, not {self.limit}")
+        if self.protocol not in ("stock", "chat"):
+            raise InputError(f"gsm8k.protocol={self.protocol} is not one of: stock, chat")
         if not 0 <= self.shots <= SHOTS:
             raise InputError(f"gsm8k.shots must be from 0 to {SHOTS}, not {self.shots}")
         if folder := self._folder():
@@ -50,21 +53,25 @@ class Gsm8k(Stage):
             read_hub()
 
     def run(self, context: Context) -> Metrics:
-        from lm_eval.utils import handle_non_serializable
-
-        from bringup.pipeline.scoring.harness import FILTERS, TASK, merge_samples, run_task
+        from bringup.pipeline.scoring.harness import (
+            FILTERS,
+            TASK,
+            load_gsm8k,
+            merge_samples,
+            score,
+            to_json,
+        )
         from bringup.pipeline.scoring.model import EngineModel
 
         problems = read_folder(folder) if (folder := self._folder()) else read_hub()
-        name = self.label() or TASK
-        model = EngineModel(context.engine, context.progress)
-        results = run_task(model, problems, name, self.limit, self.shots)
+        name, chat = self.label() or TASK, self.protocol == "chat"
+        model = EngineModel(context.engine, context.progress, chat)
+        results = score(model, load_gsm8k(problems, name, self.shots, chat), self.limit)
         rows = merge_samples(results.pop("samples")[name])
         for row in rows:
             completion = model.completions[row["doc_id"]]
-            row |= {"tokens": len(completion.tokens), "cut_off": completion.finish == "length"}
-        report = json.dumps(results, indent=2, default=handle_non_serializable)
-        (context.dir / "results.json").write_text(report)
+            row |= {"tokens": completion.output_tokens, "cut_off": completion.finish == "length"}
+        (context.dir / "results.json").write_text(to_json(results, indent=2))
         (context.dir / "samples.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in rows))
         if model.truncated:
             context.say(f"{model.truncated} prompts were too long, and lost their first tokens")

@@ -48,7 +48,7 @@ class Infer(Stage):
                     "token_ids": completion.tokens,
                 }
                 print(json.dumps(row, ensure_ascii=False), file=file)
-        output_tokens = sum(len(completion.tokens) for completion in completions)
+        output_tokens = sum(completion.output_tokens for completion in completions)
         return {
             "prompts": len(queries),
             "input_tokens": sum(completion.prompt_tokens for completion in completions),

@@ -1,9 +1,10 @@
 """Serve the model over HTTP until interrupted."""
 
 import contextlib
-import os
 from dataclasses import dataclass
 
+from bringup.errors import InputError
+from bringup.pipeline.engines.settings import api_key
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context, Metrics, Stage
 
@@ -19,16 +20,19 @@ class Serve(Stage):
     def check(self, setup: Setup) -> None:
         from bringup.runtime.server.app import bind
 
+        if not setup.engine.is_native:
+            raise InputError("stages=[serve] needs engine=native")
         bind(self.host, self.port).close()
 
     def run(self, context: Context) -> Metrics:
+        from bringup.runtime.engine import Engine
         from bringup.runtime.server.app import serving
 
         engine, name = context.engine, context.setup.name
-        key = os.environ.get("BRINGUP_API_KEY", "")  # no setting, since settings are logged
+        assert isinstance(engine, Engine)
 
         async def serve() -> None:
-            async with serving(engine, name, self.host, self.port, key) as url:
+            async with serving(engine, name, self.host, self.port, api_key()) as url:
                 context.say(f"Serving {name} at {url}/v1; Ctrl-C stops it")
                 await engine.watch()
 

@@ -26,6 +26,8 @@ class Tune(Stage):
     budget_minutes: float = 3.0  # no search starts after this
 
     def skip(self, setup: Setup) -> str | None:
+        if not setup.engine.is_native:
+            return f"it tunes our kernels; give {setup.engine.name} its own as engine.tuned"
         return None if setup.device == "cuda" else "the ranks are on CPU, and tuning needs a GPU"
 
     def check(self, setup: Setup) -> None:

@@ -35,7 +35,7 @@ class Reply:
             for index, each in enumerate(completions)
         ]
         prompt_tokens = sum(each.prompt_tokens for each in completions)
-        return self._body(choices, prompt_tokens, sum(len(each.tokens) for each in completions))
+        return self._body(choices, prompt_tokens, sum(each.output_tokens for each in completions))
 
     def token_event(self, delta: Delta) -> str:
         choice = self._choice(delta.query, delta.text, [delta.token], delta.scores, delta.finish)

@@ -230,3 +230,14 @@ def test_errors_are_short(launcher, override, cause):
     assert process.returncode == 1
     assert cause in errors
     assert len(errors.splitlines()) <= 8
+
+
+def test_a_failed_gate_fails_the_run_and_keeps_its_results(launcher):
+    published = "gate.references=[{protocol: sample_0shot, score: 99}]"
+    settings = ["stages=[gsm8k]", "gsm8k.data=sample", "gsm8k.limit=2", "gsm8k.shots=0", published]
+    for status in "done", "cached":
+        _, errors = (process := launcher.start(*settings)).communicate(timeout=300)
+        assert process.returncode == 1 and "gate says fail: 0.0 against a published 99" in errors
+        assert launcher.summary()["gate"]["status"] == status
+        run = launcher.runs()[0]
+        assert (run.info.status, run.data.metrics["gate/verdict"]) == ("FAILED", -1)

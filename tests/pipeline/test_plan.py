@@ -265,8 +265,10 @@ def test_stored_activation_scales_must_exist(tiny, overrides):
 
 
 def test_secrets_in_set_up_lines_are_hidden():
-    lines = ["export HF_TOKEN=hf_abc", 'export WANDB_API_KEY="k1" N=2']
-    hidden = ["export HF_TOKEN=***", 'export WANDB_API_KEY="***" N=2']
+    lines = ["export HF_TOKEN=hf_abc", 'export WANDB_API_KEY="k1" N=2', "--api-key=k2"]
+    hidden = ["export HF_TOKEN=***", 'export WANDB_API_KEY="***" N=2', "--api-key=***"]
+    lines.append({"HF_TOKEN": "hf_abc", "a_key": None})
+    hidden.append({"HF_TOKEN": "***", "a_key": None})
     assert json.loads(redact(json.dumps(lines))) == hidden
 
 
@@ -283,6 +285,7 @@ def test_the_evening_sweep_converts_twice_on_one_gpu():
         sweep("cluster=slurm model=qwen3_5_397b quant=fp8,nvfp4 eplb=none,static,online")
     )
     assert Counter((task.kind, *task.resources) for task in tasks) == {
+        ("gate", 1, 1, 0): 3,
         ("record", 1, 1, 1): 1,
         ("convert", 1, 1, 1): 2,
         ("place", 1, 1, 0): 2,
@@ -291,7 +294,7 @@ def test_the_evening_sweep_converts_twice_on_one_gpu():
     }
     for index, task in enumerate(tasks):
         assert set(task.after) <= set(tasks[:index])
-    assert [other.kind for other in tasks[-1].after] == ["convert", "place", "tune"]
+    assert [other.kind for other in tasks[-2].after] == ["convert", "place", "tune"]
 
 
 def test_a_sweep_is_named_by_what_varies_and_has_a_limit():

@@ -9,7 +9,6 @@ from aiohttp.test_utils import TestServer
 from bringup.pipeline.bench.client import BenchError
 from bringup.pipeline.bench.measure import Target, measure
 from bringup.pipeline.bench.workload import Workload
-from bringup.runtime.request import ExpertActivity
 
 TOKEN = {"choices": [{"text": "a"}]}
 SMALL = Workload(concurrency=2, requests=3, input_tokens=4, output_tokens=2, repeats=2)
@@ -24,15 +23,16 @@ def sse(*events):
 
 
 def run_against(handler, workload):
-    async def activity():
-        return ExpertActivity(0, 0)
-
     async def run():
         app = web.Application()
         app.router.add_post("/v1/completions", handler)
         async with TestServer(app) as server:
-            target = Target(f"http://127.0.0.1:{server.port}", "mock", 1000, activity)
-            return await measure(target, workload, np.random.default_rng(0), lambda *_: None)
+            target, rng = (
+                Target(f"http://127.0.0.1:{server.port}", "mock"),
+                np.random.default_rng(0),
+            )
+            prompts = workload.random_prompts(1000, rng)
+            return await measure(target, workload, prompts, rng, lambda *_: None)
 
     return asyncio.run(run())
 
@@ -70,6 +70,15 @@ def test_a_failed_or_short_request_fails_the_run(reply, cause):
 
 def test_lengths_cover_the_range():
     workload = Workload(input_tokens=4, output_tokens=10, range_ratio=0.5)
-    bodies = workload.bodies("mock", 9, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    bodies = workload.bodies(workload.random_prompts(9, rng), rng)
     assert {len(body["prompt"]) for body in bodies} == set(range(2, 7))
     assert {body["max_tokens"] for body in bodies} == set(range(5, 16))
+
+
+@pytest.mark.parametrize("burstiness", [0.25, 1, 4])
+def test_arrivals_have_the_rate_and_gamma_gaps(burstiness):
+    workload = Workload(requests=20_000, request_rate=50, burstiness=burstiness)
+    arrivals = workload.arrivals(np.random.default_rng(0))
+    assert arrivals[-1] == pytest.approx(400)
+    assert np.diff(arrivals).std() == pytest.approx(0.02 / burstiness**0.5, rel=0.05)

@@ -10,11 +10,13 @@ def test_figures_follow_the_definitions():
         [
             Trace(start=10.0, end=11.6, chunks=[10.2, 10.6, 11.4], input_tokens=7, output_tokens=5),
             Trace(start=11.5, end=12.0, chunks=[11.9], input_tokens=3, output_tokens=1),
-        ]
+        ],
+        {"ttft": 450, "tpot": 250},
     )
     expected = {
         "duration": 2,
         "request_throughput": 1,
+        "request_goodput": 0.5,
         "output_throughput": 3,
         "total_token_throughput": 8,
         "mean_ttft_ms": 300,

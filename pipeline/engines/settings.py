@@ -1,0 +1,54 @@
+"""The schema of `conf/engine`."""
+
+import os
+from dataclasses import dataclass, field
+
+from bringup.runtime.config import EngineConfig
+
+
+def api_key() -> str:
+    """Of our server, and of the one at `engine.url`. It is no setting, since those are logged."""
+    return os.environ.get("BRINGUP_API_KEY", "")
+
+
+@dataclass(frozen=True)
+class Preset:
+    """How to start another engine's server. The first four hold Jinja templates."""
+
+    command: list[str] = field(default_factory=list)  # one argument each; empty ones are dropped
+    env: dict[str, str] = field(default_factory=dict)  # likewise
+    files: dict[str, str] = field(default_factory=dict)  # written to `folder`, by name
+    refusals: list[str] = field(default_factory=list)  # empty, or why the run cannot work
+    health: str = "/health"
+    all_tokens: int = -1  # the `top_k` that keeps every token
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    name: str = "native"  # or "url", or that of a preset
+    device: str = "auto"
+    dtype: str = EngineConfig.dtype
+    activations: str = EngineConfig.activations
+    exchange: str = EngineConfig.exchange
+    share_gpu: bool = EngineConfig.share_gpu
+    stall_seconds: float = EngineConfig.stall_seconds
+    max_sequences: int = EngineConfig.max_sequences
+    max_step_tokens: int = EngineConfig.max_step_tokens
+    max_length: int = EngineConfig.max_length
+    cache_tokens: int | None = EngineConfig.cache_tokens
+    url: str | None = None
+    model: str | None = None  # the name at `url`; by default, the first that it lists
+    tp: int = 1  # ranks that share one attention; the groups are data-parallel
+    ep: int | None = None  # groups that the experts are dealt into; by default, `ranks`
+    tuned: str | None = None  # a folder of that engine's tuned MoE files
+    args: list[str] = field(default_factory=list)  # more arguments for its server
+    start_minutes: float = 30.0
+    preset: Preset = field(default_factory=Preset)
+
+    @property
+    def is_native(self) -> bool:
+        return self.name == "native"
+
+    @property
+    def is_url(self) -> bool:
+        return self.name == "url"

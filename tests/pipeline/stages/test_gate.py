@@ -1,0 +1,63 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from bringup.errors import InputError
+from bringup.pipeline.stage import Context
+from bringup.pipeline.stages.gate import Gate, Reference
+
+PUBLISHED = [Reference("gsm8k_chat", "fp8", 94.52), Reference("gsm8k", "fp8", 77.25)]
+
+
+def setup(protocol="gsm8k", experts="fp8"):
+    labels, formats = {"gsm8k": protocol}, {"expert": experts}
+    return SimpleNamespace(random_weights=False, labels=labels, formats=formats)
+
+
+def scored(folder, right, problems=200, protocol="gsm8k"):
+    folder.mkdir()
+    rows = [
+        {"doc_id": n, "prompt_hash": f"h{n}", "question": "q", "answer": "1"}
+        | {"completion": folder.name}
+        | dict.fromkeys(("strict_match", "flexible_extract"), int(n in right))
+        for n in range(problems)
+    ]
+    (folder / "samples.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    (folder / "results.json").write_text(json.dumps({"results": {protocol: {}}}))
+    (folder / "manifest.json").write_text(json.dumps({"precision": {"activations": "fp8"}}))
+    return folder
+
+
+def judge(gate, folder, protocol="gsm8k"):
+    gate.check(setup(protocol))
+    context = Context(setup(protocol), folder.parent, {"gsm8k": folder}, None, None, None)
+    return gate.conclusion(gate.run(context))
+
+
+def test_a_reference_holds_only_for_its_protocol_and_format(tmp_path):
+    gate, folder = Gate(references=PUBLISHED), scored(tmp_path / "run", range(156))
+    assert judge(gate, folder).text.startswith("pass: 78.0 against a published 77.2")
+    assert judge(gate, folder, "gsm8k_chat").fails_run
+    assert gate.skip(setup("sample")) and gate.skip(setup(experts="nvfp4"))
+
+
+def test_a_baseline_is_paired_on_the_shared_problems_and_flips_are_listed(tmp_path):
+    gate = Gate(str(scored(tmp_path / "before", range(100), problems=300)), references=PUBLISHED)
+    text, fails_run = judge(gate, scored(tmp_path / "after", range(9, 101)))
+    assert fails_run and text.startswith("fail: 9 answers lost and 1 gained (p = 0.011)")
+    flips = [json.loads(line) for line in (tmp_path / "flipped.jsonl").read_text().splitlines()]
+    assert [(row["doc_id"], row["flip"]) for row in flips[-2:]] == [(8, "lost"), (100, "gained")]
+    assert (flips[0]["baseline"], flips[0]["completion"]) == ("before", "after")
+    verdict = json.loads((tmp_path / "verdict.json").read_text())
+    assert (verdict["verdict"], verdict["precision"]) == ("fail", {"activations": "fp8"})
+
+
+def test_a_baseline_of_another_protocol_or_other_problems_is_refused(tmp_path):
+    gate = Gate(str(before := scored(tmp_path / "before", range(100))))
+    with pytest.raises(InputError, match="scored gsm8k, and this run gsm8k_chat"):
+        gate.check(setup("gsm8k_chat"))
+    samples = before / "samples.jsonl"
+    samples.write_text(samples.read_text().replace('"h7"', '"other"'))
+    with pytest.raises(InputError, match="only 199 prompts agree"):
+        judge(gate, scored(tmp_path / "after", range(100)))
