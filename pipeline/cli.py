@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +18,8 @@ from bringup.errors import InputError
 from bringup.pipeline import manage
 from bringup.pipeline.config import parse, schema
 from bringup.pipeline.launch import LaunchError, launch, naming
+from bringup.pipeline.redaction import redact
 from bringup.pipeline.signals import on_stop_signals, quit_now
-from bringup.pipeline.tracking import redact
 
 MULTIRUN = ("-m", "--multirun")
 MOST_MEMBERS = 1000
@@ -33,7 +34,7 @@ def main() -> None:
             return manage.run(*arguments)
         members = {}
         if set(arguments) & set(MULTIRUN):
-            overrides = [each for each in arguments if "=" in each and each[0] != "-"]
+            overrides = [each for each in arguments if re.match("~|[^-].*=", each)]
             members = expand(overrides)
             options = [each for each in arguments if each not in (*overrides, *MULTIRUN)]
             sys.argv[1:] = [*options, *next(iter(members.values()))]

@@ -1,5 +1,6 @@
 """A copy of this package for jobs to run, so that editing the checkout cannot change them."""
 
+import os
 import tempfile
 from contextlib import suppress
 from hashlib import sha256
@@ -39,3 +40,9 @@ class Code:
                 file.write_bytes(data)
             with suppress(OSError):  # another launcher was first
                 Path(scratch, "copy").rename(self.folder)
+
+
+def import_from(copy: Path) -> None:
+    """For the processes that this one starts."""
+    paths = filter(None, [str(copy), os.environ.get("PYTHONPATH")])
+    os.environ.update(PYTHONPATH=os.pathsep.join(paths), PYTHONSAFEPATH="1")

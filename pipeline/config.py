@@ -90,10 +90,9 @@ class Config:
         sizes = "ranks_per_node", "cpus_per_rank", "memory_gib_per_rank", "gpu_memory_gib"
         require_positive("cluster.", cluster, "timeout_minutes", "max_jobs", "poll_seconds", *sizes)
         kinds = [name for name, stage in self.sections().items() if stage.needs != "engine"]
-        for kind, flags in cluster.jobs.items():
+        for kind in cluster.jobs:
             require_choice("cluster.jobs", kind, *kinds, "engine")
-            if not isinstance(flags, dict):
-                raise InputError(f"cluster.jobs.{kind} must map sbatch's flags to their values")
+        cluster.check()
         if self.detach and cluster.is_local:
             raise InputError("detach=true needs cluster=slurm: local jobs end with their launcher")
         if self.engine.share_gpu and cluster.nodes_for(max(self.ranks, 1)) > 1:

@@ -104,6 +104,9 @@ class Supervisor:
         self.display.clear(task)
         if undone:
             cause = ending.cause if ending.certain else self._errors.get(task, ending.cause)
+            if not (ending.certain or self._offsets[task]) and task.log.exists():
+                last = task.log.read_text(errors="replace").strip().splitlines()[-3:]
+                cause = "\n".join(["its job failed before the stage began", *last])
             began = (step for step in undone if step.name == self._latest.get(task))
             self._fail(task, next(began, undone[0]), cause)
 

@@ -104,7 +104,7 @@ class Job:
         self._emit("start", stage=step.name)
         if step.read():  # another job made it meanwhile
             return self._emit("end", stage=step.name, status="cached")
-        step.require_same_files(self.setup, Store(self.folder, read_only=True))
+        step.require_same_files(self.setup, store := Store(self.folder, read_only=True))
         try:
             began, start = time.time(), time.monotonic()
             context = Context(
@@ -120,6 +120,7 @@ class Job:
             if step.stage.needs == "engine":
                 precision = self._describe(engine(), context, metrics)
             seconds = time.monotonic() - start
+            step.require_same_files(self.setup, store)
             result.publish(Manifest(metrics, seconds, {}, precision, began, self._machine()))
         finally:
             result.discard()

@@ -1,6 +1,5 @@
 """One launch: check every member, download, run, report."""
 
-import os
 import shlex
 import time
 import uuid
@@ -10,18 +9,21 @@ from operator import attrgetter
 from pathlib import Path
 
 from bringup.errors import InputError
+from bringup.pipeline.cluster.attempt import Attempt, end_attempt
 from bringup.pipeline.cluster.backend import Backend
 from bringup.pipeline.cluster.ledger import Ledger
+from bringup.pipeline.code import import_from
 from bringup.pipeline.config import MANNER, Config
 from bringup.pipeline.execute import Supervisor
 from bringup.pipeline.fit import disk_misfit, misfit
 from bringup.pipeline.plan import make_plan
+from bringup.pipeline.redaction import redact
 from bringup.pipeline.report import Display, write_summary
 from bringup.pipeline.signals import StopRequests
 from bringup.pipeline.source import download
 from bringup.pipeline.store import Store, digest
 from bringup.pipeline.sweep import Member, Task, tasks_of
-from bringup.pipeline.tracking import Tracker, redact
+from bringup.pipeline.tracking import Tracker
 
 SHARED = (*MANNER, "workdir", "cluster.name", "cluster.max_jobs")
 
@@ -42,10 +44,17 @@ def launch(configs: Mapping[str, Config], arguments: Sequence[str]) -> None:
     """`configs` are by member name."""
     first, display = _shared_settings(configs), Display(named=len(configs) > 1)
     workdir = Path(first.workdir).expanduser().resolve()
+    if set(str(workdir)) & set("%?"):  # SLURM's log names and MLflow's URI give them a meaning
+        raise InputError(f"the path of workdir must have no % or ?: {workdir}")
     summary = Path(first.summary).expanduser() if first.summary else None
     if summary and summary.is_dir():
         raise InputError(f"summary={first.summary} is a folder; name a file")
     run_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    folder = workdir / "sweeps" / digest([each.experiment() for each in configs.values()])[:8]
+    if attempt := None if first.dry_run else Attempt.read(folder):
+        attempt.switch_code(workdir, arguments)
+        configs = {name: attempt.unforced(config) for name, config in configs.items()}
+        run_name = attempt.name
     members, problem = _plan(configs, workdir, run_name)
     if summary:
         summary.parent.mkdir(parents=True, exist_ok=True)
@@ -60,9 +69,12 @@ def launch(configs: Mapping[str, Config], arguments: Sequence[str]) -> None:
         return
     if _download(members):  # now by revision, and with the files audited
         members, _ = _plan(configs, workdir, run_name)
-    folder = workdir / "sweeps" / digest([each.experiment() for each in configs.values()])[:8]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "command.txt").write_text(redact(shlex.join(arguments)) + "\n")
+    if attempt:
+        attempt.restore(members, folder)
+    elif not first.cluster.is_local:
+        Attempt.of(run_name, members).save(folder)
+    (folder / "command.txt").write_text(shlex.join(map(redact, arguments)) + "\n")
     try:
         _run(members, folder, workdir / "logs" / run_name, display)
     finally:
@@ -132,6 +144,12 @@ def _run(members: Sequence[Member], folder: Path, logs: Path, display: Display) 
     interrupted = stop.asked and any(m.error or m.plan.pending for m in members)
     display.results(members, workdir)
     tracker.close(interrupted)
+    end_attempt(folder)
+    if left := [task.job_id for task in tasks if task.state == "running"]:
+        display.say(
+            f"Only failed members needed jobs {', '.join(left)}. Any that can will run, for the "
+            f"cache; `cancel {folder.name}` stops them"
+        )
     if interrupted:
         raise KeyboardInterrupt
     if errors := [f"{m.name}: {m.error}" if m.name else m.error for m in members if m.error]:
@@ -151,6 +169,5 @@ def _backend(
     if not config.cluster.is_local:
         return Slurm(workdir, logs, Ledger(folder), config.cluster), 1.0
     if tasks:
-        paths = filter(None, [str(tasks[0].plan.code.folder), os.environ.get("PYTHONPATH")])
-        os.environ.update(PYTHONPATH=os.pathsep.join(paths), PYTHONSAFEPATH="1")
+        import_from(tasks[0].plan.code.folder)
     return Local(workdir, logs), 0.05

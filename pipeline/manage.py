@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.table import Table
 
 from bringup.errors import InputError
+from bringup.pipeline.cluster.attempt import end_attempt
 from bringup.pipeline.cluster.ledger import Entry, every_entry, ledgers
 from bringup.pipeline.config import Config
 from bringup.pipeline.fit import gib
@@ -53,6 +54,7 @@ def cancel(workdir: Path, sweep: str) -> None:
         live = {e.job_id for e in own.entries() if slurm.is_live(states.get(e.job_id))}
         shared = live & {e.job_id for other in found.values() for e in other.wanted()}
         own.withdraw()
+        end_attempt(workdir / "sweeps" / sweep)
         slurm.cancel(sorted(live - shared))
     abandon(workdir / "sweeps" / sweep)
     kept = f"; {len(shared)} go on for other sweeps" if shared else ""

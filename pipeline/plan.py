@@ -11,7 +11,7 @@ from bringup.pipeline.config import Config
 from bringup.pipeline.engines import preset
 from bringup.pipeline.machine import Gpu, environment, libraries, visible_gpus
 from bringup.pipeline.setup import Setup
-from bringup.pipeline.source import find_source
+from bringup.pipeline.source import find_source, stamp_of
 from bringup.pipeline.stage import Conclusion, Stage
 from bringup.pipeline.store import Manifest, Result, Store, digest
 from bringup.runtime.checkpoint.layouts import LAYOUTS
@@ -42,6 +42,9 @@ class Step:
         for name, path in self.stage.files(setup).items():
             if store.content(path) != self.files[name]:
                 raise InputError(f"{path} has changed since the launch; launch again")
+        folder, stamp = setup.source.weights, self.stage.reads_weights and setup.source_stamp
+        if isinstance(folder, Path) and stamp and stamp_of(folder) != stamp:
+            raise InputError(f"{folder} has changed since the launch; launch again")
 
     @property
     def dir(self) -> Path:
@@ -100,6 +103,7 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         device="cuda" if gpus else "cpu",
         max_length=min(config.engine.max_length, source.model.architecture.max_length),
         engine=config.engine,
+        source_stamp=source.stamp,
         labels={name: stage.label() or name for name, stage in config.sections().items()},
     )
     engine = _engine(config, setup)

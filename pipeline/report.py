@@ -16,6 +16,7 @@ from bringup.pipeline.plan import Plan, Step
 from bringup.pipeline.sweep import Member, Task
 
 COLOURS = {"done": "green", "cached": "cyan", "skipped": "dim", "failed": "red", "planned": ""}
+ASKED = {"CPUs": "cpus-per-task", "memory": "mem", "time": "time", "partition": "partition"}
 SHOWN = ("eplb_balance", "eplb_slots_moved")  # for any stage that has them
 
 
@@ -80,13 +81,16 @@ class Display:
         )
 
     def forecast(self, members: Sequence[Member], tasks: Sequence[Task]) -> None:
-        jobs = Table("job", "stages", "nodes", "GPUs", "members", "after", box=None, pad_edge=False)
+        asked = {} if members[0].config.cluster.is_local else ASKED
+        columns = "job", "stages", "nodes", "GPUs", "members", "after", *asked
+        jobs = Table(*columns, box=None, pad_edge=False)
         numbers = {task: str(index) for index, task in enumerate(tasks, 1)}
         for task in tasks:
             nodes, _, gpus = task.resources
             stages, after = (step.name for step in task.steps), map(numbers.__getitem__, task.after)
             counts = nodes, nodes * gpus, len(task.members)
-            jobs.add_row(numbers[task], " ".join(stages), *map(str, counts), " ".join(after))
+            row = numbers[task], " ".join(stages), *counts, " ".join(after)
+            jobs.add_row(*map(str, (*row, *(task.flags[flag] or "" for flag in asked.values()))))
         self.console.print(jobs if tasks else "no job: everything is cached")
         for member in (each for each in members if each.config.engine.is_native):
             parts = (f"{name} {gib(size)}" for name, size in memory_per_rank(member.plan).items())

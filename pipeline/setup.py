@@ -76,6 +76,7 @@ class Setup:
     max_length: int = EngineConfig.max_length  # of a prompt and its completion, in the engine
     engine: EngineSettings = field(default_factory=EngineSettings)
     labels: Mapping[str, str] = field(default_factory=dict)  # what each stage is reported as
+    source_stamp: str = ""  # of the files of a checkpoint folder, at the launch
 
     def __post_init__(self) -> None:
         check_family(self.architecture, self.formats)

@@ -28,6 +28,7 @@ class Source:
     key: str
     formats: Mapping[str, str] = field(default_factory=dict)
     missing_bytes: int = 0  # until they are downloaded, the key and the formats are provisional
+    stamp: str = ""  # of a folder of the user's, which could change while jobs wait
 
 
 def find_source(model: Model, store: Store) -> Source:
@@ -58,11 +59,20 @@ def find_source(model: Model, store: Store) -> Source:
         key = digest([architecture, model.path, model.revision])
         return Source(ModelSource(architecture, hub_cache()), config, key, formats, missing)
     formats = audit(folder, architecture)
-    files = (file for pattern in PATTERNS for file in folder.glob(pattern))
+    stamp, files = "" if on_hub else stamp_of(folder), _files(folder)
     key = digest([architecture, [model.path, folder.name] if on_hub else store.contents(files)])
     if config.get("quantization_config") or set(formats.values()) != {"bf16"}:
         store.once(f"scales-{key}", lambda: audit_scales(folder, architecture))
-    return Source(ModelSource(architecture, folder), config, key, formats)
+    return Source(ModelSource(architecture, folder), config, key, formats, stamp=stamp)
+
+
+def stamp_of(folder: Path) -> str:
+    stats = {file.name: file.stat() for file in _files(folder)}
+    return digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()})
+
+
+def _files(folder: Path) -> list[Path]:
+    return [file for pattern in PATTERNS for file in folder.glob(pattern)]
 
 
 def _is_hub_id(path: str) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from bringup.pipeline.cluster.settings import Cluster, Resources
 from bringup.pipeline.config import Config
@@ -72,11 +72,16 @@ class Task:
         return Resources(nodes, ranks, on_gpu * (1 if engine.share_gpu else ranks))
 
     @property
+    def flags(self) -> dict[str, Any]:
+        return self.cluster.flags(self.kind, self.resources)
+
+    @property
     def log(self) -> Path:
         return self.folder / f"{self.job_id}_0_log.out"
 
     def job(self, logs: Path) -> Job:
-        (folder := logs / self.name).mkdir(parents=True)
+        # Private, since a batch script has the set-up lines as they are.
+        (folder := logs / self.name).mkdir(0o700, parents=True, exist_ok=True)
         return Job(self.steps, self.plan.setup, self.plan.engine, folder)
 
     def started(self, folder: Path, job_id: str) -> None:

@@ -15,10 +15,12 @@ import psutil
 import yaml
 
 from bringup.errors import InputError
+from bringup.pipeline.config import MANNER, Config
 from bringup.pipeline.job import is_alive
 from bringup.pipeline.machine import environment
 from bringup.pipeline.plan import Step
 from bringup.pipeline.rebalancing import SERIES
+from bringup.pipeline.redaction import redact, redact_settings
 from bringup.pipeline.store import locked
 from bringup.pipeline.sweep import Member
 
@@ -27,9 +29,6 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 SMALL_FILE = 2**20
-SECRET = re.compile(
-    r"""(?i)(\b\w*(?:[-_]token|[-_]key|secret|password)(?:=|": (?="))(?:\\?["'])?)[^\s"'\\,\]]+"""
-)
 # With these, a saved config runs as it is.
 HYDRA = {"hydra": {"output_subdir": None, "run": {"dir": "."}, "job_logging": {"version": 1}}}
 
@@ -127,15 +126,18 @@ class Tracker:
             tags["checkpoint"] = str(plan.setup.source.weights)
         if member.config.cluster.is_local:
             return tags | environment(plan.gpus)
-        return tags | {"slurm_job_ids": ",".join(task.job_id for task in member.tasks)}
+        ended = (step.manifest.machine.get("slurm_job_id") for step in plan.steps if step.manifest)
+        jobs = dict.fromkeys(filter(None, [*ended, *(task.job_id for task in member.tasks)]))
+        return tags | {"slurm_job_ids": ",".join(jobs)}
 
     def _log_config(self, member: Member) -> None:
         from mlflow.entities import Param
 
-        settings = json.loads(redact(json.dumps(member.config.experiment())))
+        settings = redact_settings(member.config.experiment())
         params = [Param(key, str(value)) for key, value in _flatten(settings)]
         self._client.log_batch(self._runs[member], params=params)
-        text = yaml.safe_dump(settings | HYDRA).replace("${", "\\${")
+        manner = {key: getattr(Config(), key) for key in MANNER}
+        text = yaml.safe_dump(settings | manner | HYDRA).replace("${", "\\${")
         self._client.log_text(self._runs[member], text, "config.yaml")
 
     def _log_step(self, run: str, step: Step) -> None:
@@ -222,11 +224,6 @@ def _abandoned(client: "MlflowClient", experiment: str) -> Iterator["Run"]:
         elif tags["cluster"] == "local":
             continue
         yield run
-
-
-def redact(text: str) -> str:
-    """Hides the credentials in URIs, and the values of shell variables named as secrets."""
-    return SECRET.sub(r"\1***", re.sub(r"(?<=://)[^/\s\"]+@", "***@", text))
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bringup.errors import InputError
 
@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     job_id: str
     folder: str
     owner: str  # the sweep that submitted it
+    attempt: str  # of the sweep that waits for it
 
 
 class Ledger:
@@ -37,10 +38,14 @@ class Ledger:
     def entries(self) -> list[Entry]:
         """The latest for each task."""
         lines = self._file.read_text().split("\n")[:-1] if self._file.exists() else []
-        rows = [json.loads(line) for line in lines]
-        if any(row.pop("version") > VERSION for row in rows):
-            raise InputError(f"{self._file} is from a newer bringup; upgrade or change workdir")
+        rows = [require_version(json.loads(line), self._file) for line in lines]
         return list({row["task"]: Entry(**row) for row in rows}.values())
+
+
+def require_version(row: dict[str, Any], file: Path) -> dict[str, Any]:
+    if row.pop("version") > VERSION:
+        raise InputError(f"{file} is from a newer bringup; upgrade or change workdir")
+    return row
 
 
 def ledgers(workdir: Path) -> list[Ledger]:

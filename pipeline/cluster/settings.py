@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from bringup.errors import InputError
 from bringup.pipeline.machine import Gpu
+from bringup.pipeline.redaction import MASK
 
+OWN_FLAGS = ("job-name", "dependency", "nodes", "ntasks", "ntasks-per-node", "output", "error")
 PLACING_FLAGS = ("partition", "constraint", "gres", "nodelist")
 
 
@@ -48,6 +50,36 @@ class Cluster:
                 f"cluster.ranks_per_node={self.ranks_per_node}"
             )
         return nodes
+
+    def flags(self, kind: str, resources: Resources) -> dict[str, Any]:
+        """What a job asks `sbatch` for."""
+        _, ranks, gpus = resources
+        flags = {
+            "time": self.timeout_minutes,
+            "partition": self.partition,
+            "account": self.account,
+            "qos": self.qos,
+            "constraint": self.constraint,
+            "cpus-per-task": ranks * self.cpus_per_rank,
+            "mem": f"{ranks * self.memory_gib_per_rank}G",
+            "gres": ":".join(filter(None, ("gpu", self.gpu_type, str(gpus)))) if gpus else None,
+        }
+        for more in self.sbatch, self.jobs.get(kind, {}):
+            flags |= {name.replace("_", "-"): value for name, value in more.items()}
+        return flags
+
+    def check(self) -> None:
+        if not self.is_local and self.timeout_minutes is None:
+            raise InputError("cluster.timeout_minutes must be set on SLURM")
+        if any(f"={MASK}" in line for line in self.setup):
+            raise InputError(f"cluster.setup has a secret that was masked as {MASK}; fill it in")
+        for flags in self.sbatch, *self.jobs.values():
+            if not isinstance(flags, dict):
+                raise InputError("each of cluster.jobs must map sbatch's flags to their values")
+            if ours := {name.replace("_", "-") for name in flags} & set(OWN_FLAGS):
+                raise InputError(f"sbatch's --{min(ours)} is set by bringup, and cannot be changed")
+            if not isinstance(flags.get("time", ""), str):  # YAML reads 2:00:00 as 7200
+                raise InputError('put sbatch\'s time in quotes, as in "2:00:00" or "30"')
 
     def declared_gpus(self, count: int) -> list[Gpu]:
         """A login node cannot look at the compute nodes."""

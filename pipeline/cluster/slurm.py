@@ -75,14 +75,17 @@ class Slurm:
         self._completed_at: dict[Task, float] = {}
 
     def start(self, waiting: Sequence[Task]) -> None:
-        """A job that is already in the queue, for this sweep or another, is followed instead."""
+        """A job that is already in the queue, for this sweep or another, is followed instead.
+
+        So is one of this attempt that has ended, since no launcher has yet told of its failure.
+        """
         with locked(self._workdir / ".submit.lock"):
             self._states, entries = queue(), every_entry(self._workdir)
             live = {e.task: e for e in entries if is_live(self._states.get(e.job_id))}
+            live |= {e.task: e for e in self._ledger.entries() if e.attempt == self._logs.name}
             for number, task in enumerate(waiting):
                 entry = live.get(task.name) or self._submit(task, number % self._cluster.max_jobs)
-                self._ledger.add(entry)
-                self._states.setdefault(entry.job_id, "PENDING")
+                self._ledger.add(entry._replace(attempt=self._logs.name))
                 task.started(Path(entry.folder), entry.job_id)
         self._asked_at = time.monotonic()
 
@@ -103,11 +106,16 @@ class Slurm:
 
     def _submit(self, task: Task, lane: int) -> Entry:
         job, cluster = task.job(self._logs), task.cluster
+        cpus = task.flags["cpus-per-task"]  # srun does not inherit it
         executor = submitit.SlurmExecutor(job.folder, python=cluster.python)
         executor.update_parameters(
             job_name=f"{PREFIX}{self._ledger.sweep}-{lane}",
             setup=[*cluster.setup, *_exports(task.plan.code.folder)],
-            srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={_cpus(task)}", *cluster.srun],
+            srun_args=[
+                "--kill-on-bad-exit=1",
+                *[f"--cpus-per-task={cpus}"] * bool(cpus),
+                *cluster.srun,
+            ],
             stderr_to_stdout=True,
             nodes=task.resources.nodes,
             ntasks_per_node=1,
@@ -120,7 +128,8 @@ class Slurm:
                 f"sbatch refused the {task.kind} job: {str(error).strip()}\n"
                 f"Any earlier jobs of sweep {self._ledger.sweep} stay in the queue"
             ) from None
-        return Entry(task.name, job_id, str(job.folder), self._ledger.sweep)
+        self._states[job_id] = "PENDING"
+        return Entry(task.name, job_id, str(job.folder), self._ledger.sweep, self._logs.name)
 
 
 def _exports(code: Path) -> list[str]:
@@ -130,12 +139,7 @@ def _exports(code: Path) -> list[str]:
     ]
 
 
-def _cpus(task: Task) -> int:
-    return task.resources.ranks * task.cluster.cpus_per_rank
-
-
 def _flags(task: Task) -> dict[str, Any]:
-    cluster, gpus = task.cluster, task.resources.gpus
     # Jobs of one name run one at a time, so a sweep's few names are its cap.
     after = [f"afterok:{other.job_id}" for other in task.after]
     flags = {
@@ -144,15 +148,5 @@ def _flags(task: Task) -> dict[str, Any]:
         "requeue": True,
         "signal": "URG@1",  # a no-op, in place of the signal on which submitit would requeue
         "comment": task.name,
-        "time": cluster.timeout_minutes,
-        "partition": cluster.partition,
-        "account": cluster.account,
-        "qos": cluster.qos,
-        "constraint": cluster.constraint,
-        "cpus-per-task": _cpus(task),
-        "mem": f"{task.resources.ranks * cluster.memory_gib_per_rank}G",
-        "gres": ":".join(filter(None, ("gpu", cluster.gpu_type, str(gpus)))) if gpus else None,
     }
-    for more in cluster.sbatch, cluster.jobs.get(task.kind, {}):
-        flags |= {name.replace("_", "-"): value for name, value in more.items()}
-    return {name: v for name, v in flags.items() if v is not None and v is not False}
+    return {name: v for name, v in (flags | task.flags).items() if v is not None and v is not False}

@@ -121,7 +121,7 @@ def test_a_sweep_shares_work_and_outlives_a_failed_member(launcher):
     assert "| engine.max_length=100, baseline |" in table and "(+0.0%)" in table
 
     saved = Path(launcher.client.download_artifacts(children[0].info.run_id, "config.yaml"))
-    again = ["--config-path", saved.parent, "+summary=summary.json"]
+    again = ["--config-path", saved.parent, "summary=summary.json"]
     subprocess.run([*launcher.command, *again], cwd=launcher.folder, env=launcher.env, check=True)
     assert launcher.summary()["infer"]["status"] == "cached"
 

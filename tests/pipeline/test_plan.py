@@ -19,9 +19,9 @@ from bringup.pipeline.cli import expand
 from bringup.pipeline.cluster.local import Local
 from bringup.pipeline.config import parse, schema
 from bringup.pipeline.plan import make_plan
+from bringup.pipeline.redaction import redact, redact_settings
 from bringup.pipeline.store import Store
 from bringup.pipeline.sweep import Member, tasks_of
-from bringup.pipeline.tracking import redact
 from tests.checkpoints import FP8, converted, rewrite
 from tests.tiny import save_tiny
 
@@ -264,12 +264,41 @@ def test_stored_activation_scales_must_exist(tiny, overrides):
         plan(f"{tiny} engine.activations=stored {overrides}")
 
 
-def test_secrets_in_set_up_lines_are_hidden():
-    lines = ["export HF_TOKEN=hf_abc", 'export WANDB_API_KEY="k1" N=2', "--api-key=k2"]
-    hidden = ["export HF_TOKEN=***", 'export WANDB_API_KEY="***" N=2', "--api-key=***"]
-    lines.append({"HF_TOKEN": "hf_abc", "a_key": None})
-    hidden.append({"HF_TOKEN": "***", "a_key": None})
-    assert json.loads(redact(json.dumps(lines))) == hidden
+@pytest.mark.parametrize(
+    ("setting", "logged"),
+    [
+        ("export TOKEN=a,b N=2", "export TOKEN=*** N=2"),
+        ("DB_PASSWORD='a b'; x", "DB_PASSWORD=***; x"),
+        ('WANDB_API_KEY="a \\" b"', "WANDB_API_KEY=***"),
+        ("--api-key=k", "--api-key=***"),
+        ("HF_TOKEN=$(cat ~/.token)", "HF_TOKEN=$(cat ~/.token)"),
+        ({"HF_TOKEN": "a", "tokens": "b"}, {"HF_TOKEN": "***", "tokens": "b"}),
+    ],
+)
+def test_secrets_in_settings_are_hidden(setting, logged):
+    assert redact_settings({"setup": [setting]}) == {"setup": [logged]}
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("cluster.timeout_minutes=null", "must be set"),
+        ("+cluster.jobs={convert:{time:7200}}", "in quotes"),
+        ("+cluster.sbatch={job_name:x}", "--job-name is set by bringup"),
+        ("cluster.setup=['TOKEN=***']", "masked"),
+    ],
+)
+def test_slurm_settings_that_would_go_wrong_are_refused(override, cause):
+    with pytest.raises(InputError, match=cause):
+        plan(f"cluster=slurm {override}")
+
+
+def test_a_job_notices_that_its_checkpoint_has_changed(tiny):
+    made = plan(f"{tiny} quant=fp8 stages=[convert]")
+    made.steps[0].require_same_files(made.setup, store := Store(Path("work")))
+    os.utime("tiny/model.safetensors", (1, 1))
+    with pytest.raises(InputError, match="tiny has changed since the launch"):
+        made.steps[0].require_same_files(made.setup, store)
 
 
 def sweep(overrides):

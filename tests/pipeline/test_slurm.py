@@ -1,5 +1,6 @@
 """Sweeps of a tiny model on a real SLURM, with CPU ranks on two nodes."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -55,6 +56,12 @@ def finish(process, code=0):
     return output + errors
 
 
+def release(cluster):
+    for job, _ in cluster.jobs():
+        cluster("scontrol", "update", f"JobId={job}", "Partition=main")
+    wait_for(lambda: not cluster.jobs())
+
+
 def rank_on(launcher, node):
     def find():
         return [rank for rank in launcher.ranks() if rank.environ()["SLURM_PROCID"] == str(node)]
@@ -78,7 +85,10 @@ def test_a_sweep_outlives_its_launcher_an_edit_and_a_preemption(cluster, launche
     rank_on(launcher, 1)
     cluster("srun", "--partition=urgent", "--nodes=2", "--exclusive", "--mem=1G", "true")
     source.write_text(kept)
+    with (launcher.folder / "checkout/bringup/runtime/rank.py").open("a") as file:
+        file.write("# in the keys of the engine's stages\n")
     output = finish(launcher.start(*sweep))
+    assert "following the jobs with theirs" in output
     assert "was requeued, and resumes" in output
 
     *children, parent = runs = launcher.runs()
@@ -111,22 +121,38 @@ def test_a_failed_job_cancels_what_depends_on_it_and_no_other(cluster, launcher)
     for name in "ab":
         (launcher.folder / f"{name}.txt").write_text(f"{name}\n{name * 2}")
     sweep = [*ON_SITE, "-m", "stages=[place]", "eplb=static", "record.prompts=a.txt,b.txt"]
-    process = launcher.start(*sweep, "cluster.partition=paused")
-    next(line for line in process.stdout if "queue" in line)
+    sweep += ["cluster.partition=paused", "+cluster.jobs={place: {cpus-per-task: 1}}"]
+    finish(launcher.start(*sweep, "detach=true"))
     (launcher.folder / "a.txt").write_text("edited while the job waits")
-    for job, _ in cluster.jobs():
-        cluster("scontrol", "update", f"JobId={job}", "Partition=main")
-    assert "record failed: a.txt has changed since the launch" in finish(process, 1)
+    release(cluster)
+    (launcher.folder / "a.txt").write_text("a\naa")
+    assert "record failed: a.txt has changed since the launch" in finish(launcher.start(*sweep), 1)
     assert [statuses(stages) for stages in launcher.summary().values()] == [
         {"record": "failed", "place": "planned"},
         {"record": "done", "place": "done"},
     ]
-    wait_for(lambda: not cluster.jobs())
+    assert not cluster.jobs()
+
+
+def test_a_forced_stage_runs_once_however_often_it_is_attached_to(cluster, launcher):
+    load = {"logical_count": [list(range(10))] * 2}
+    (launcher.folder / "load.json").write_text(json.dumps(load))
+    settings = ["stages=[place]", "eplb=static", "eplb.load=load.json", "ranks=2"]
+    manifest = Path(launcher.run(*settings)["place"]["dir"], "manifest.json")
+    sweep = [*ON_SITE, *settings, "cluster.partition=paused"]
+    for force in "force=[place]", "force=[]":
+        assert "1 jobs are in the queue" in finish(launcher.start(*sweep, force, "detach=true"))
+    ((job, _),) = cluster.jobs()
+    release(cluster)
+    assert "0 jobs are in the queue" in finish(launcher.start(*sweep, "force=[place]"))
+    assert json.loads(manifest.read_text())["machine"]["slurm_job_id"] == job
+    tags = launcher.runs()[0].data.tags
+    assert (tags["slurm_job_ids"], tags["place/status"]) == (job, "done")
 
 
 def test_jobs_ask_for_their_own_resources_and_can_be_left_and_cancelled(cluster, launcher):
     sweep = [*ON_SITE, "engine.device=cuda", "cluster.ranks_per_node=2", "cluster.partition=paused"]
-    sweep += ["ranks=4", "eplb=static", "stages=[bench]", "+cluster.jobs={record: {time: 7}}"]
+    sweep += ["ranks=4", "eplb=static", "stages=[bench]", "+cluster.jobs={record: {time: '7'}}"]
     sweep += ["record.tokens=33"]  # not cached by the tests before
     output = finish(launcher.start(*sweep, "detach=true"))
     assert sorted([k.split("-")[0], *rest] for k, *rest in cluster.jobs("%k %D %b %l")) == [
