@@ -37,6 +37,23 @@ def granite_config(**sizes):
     return transformers.GraniteMoeConfig(**settings | sizes)
 
 
+def qwen3_config(**sizes):
+    settings = {
+        "vocab_size": END + 1,
+        "hidden_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "num_experts": 10,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+        "moe_intermediate_size": 128,
+        "eos_token_id": END,
+    }
+    return transformers.Qwen3MoeConfig(**settings | sizes)
+
+
 def qwen3_5_config(**sizes):
     text = {
         "vocab_size": END + 1,
@@ -91,6 +108,7 @@ def gpt_oss_config(**sizes):
 FAMILIES = {
     "gpt_oss": (transformers.GptOssForCausalLM, gpt_oss_config),
     "granite": (transformers.GraniteMoeForCausalLM, granite_config),
+    "qwen3": (transformers.Qwen3MoeForCausalLM, qwen3_config),
     "qwen3_5": (transformers.Qwen3_5MoeForConditionalGeneration, qwen3_5_config),
 }
 

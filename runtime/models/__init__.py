@@ -8,11 +8,12 @@ from pydantic import ValidationError
 
 from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture
-from bringup.runtime.models import gpt_oss, granite, qwen3_5
+from bringup.runtime.models import gpt_oss, granite, qwen3, qwen3_5
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "gpt_oss": gpt_oss.describe,
     "granitemoe": granite.describe,
+    "qwen3_moe": qwen3.describe,
     "qwen3_5_moe": qwen3_5.describe,
     "qwen3_5_moe_text": qwen3_5.describe_text,
 }

@@ -80,6 +80,7 @@ def refusal(overrides):
         ("qwen3_5_35b", 35, 8),
         ("qwen3_5_122b", 122, 8),
         ("qwen3_5_397b", 397, 10),
+        ("qwen3_30b", 30.5, 8),
         ("gpt_oss_20b", 21, 4),
         ("gpt_oss_120b", 117, 4),
     ],
