@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-import subprocess
 import time
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,16 @@ Body = dict[str, Any]
 
 
 class External:
-    def __init__(self, setup: Setup, url: str, process: subprocess.Popen[bytes] | None) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        self.settings, self._process = setup.engine, process
-        self.key = "" if process else api_key()
-        if process:
+    def __init__(self, setup: Setup, server: preset.Server) -> None:
+        self.url = server.url.rstrip("/").removesuffix("/v1")
+        self.settings, self._process = setup.engine, server.process
+        self.key = "" if server.process else api_key()
+        groups = setup.ranks // setup.engine.tp if server.process else 1
+        self._concurrency = groups * setup.engine.max_sequences
+        if server.process:
             self.run(self._await_health())
-        self.model = setup.name if process else self.settings.model or self.run(self._first_model())
+            server.note_workers()
+        self.model = server.model or self.run(self._first_model())
 
     @property
     def error(self) -> EngineError | None:
@@ -46,7 +49,7 @@ class External:
 
     def generate(self, queries: Sequence[Query], progress: Progress) -> list[Completion]:
         async def complete_all() -> list[Completion]:
-            slots, done = asyncio.Semaphore(self.settings.max_sequences), 0
+            slots, done = asyncio.Semaphore(self._concurrency), 0
 
             async def complete(query: Query) -> Completion:
                 nonlocal done
@@ -79,22 +82,30 @@ class External:
 
     async def _ask(self, session: aiohttp.ClientSession, path: str, body: Body | None) -> Body:
         try:
-            async with session.request(
-                "POST" if body else "GET", self.url + path, json=body
-            ) as got:
+            method = "POST" if body else "GET"
+            send = partial(session.request, method, self.url + path, json=body)
+            try:
+                got = await send()
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                got = await send()  # a server may close an idle connection just as we reuse it
+            async with got:
                 if got.status != 200:
                     text = (await got.text())[:500]
                     raise InputError(f"{self.url}{path} answered HTTP {got.status}: {text}")
                 return json.loads(await got.read())
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             cause = str(error) or type(error).__name__
+            if self._process:
+                await asyncio.sleep(1)  # its sockets close before it has a status
             raise self.error or EngineError(f"{self.url}{path} failed: {cause}") from None
 
     async def _first_model(self) -> str:
         async with open_session(self.key) as session:
-            if not (models := (await self._ask(session, "/v1/models", None)).get("data")):
-                raise InputError(f"{self.url} lists no model; set engine.model")
-        return models[0]["id"]
+            reply = await self._ask(session, "/v1/models", None)
+        try:
+            return reply["data"][0]["id"]
+        except (LookupError, TypeError):
+            raise InputError(f"{self.url} lists no model; set engine.model") from None
 
     async def _await_health(self) -> None:
         url, minutes = self.url + self.settings.preset.health, self.settings.start_minutes
@@ -114,7 +125,7 @@ def _completion(query: Query, reply: Body) -> Completion:
         text = (choice["message"]["content"] if "message" in choice else choice["text"]) or ""
         counts = usage["prompt_tokens"], usage["completion_tokens"]
         scores = _scores(choice.get("logprobs") or {}) if query.sampling.score_prompt else ()
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise EngineError(f"the server's answer is not OpenAI's: {str(reply)[:300]}") from None
     if query.sampling.score_prompt and len(scores) < counts[0] - 1:
         raise InputError("the server returns no log-probabilities for the prompt")
@@ -135,7 +146,7 @@ def connected(
     setup: Setup, config: EngineConfig, placement: Path | None, folder: Path
 ) -> Iterator[External]:
     if setup.engine.is_url:
-        yield External(setup, str(setup.engine.url), None)
+        yield External(setup, preset.Server(str(setup.engine.url), setup.engine.model))
     else:
-        with preset.started(setup, config, placement, folder) as (url, process):
-            yield External(setup, url, process)
+        with preset.started(setup, config, placement, folder) as server:
+            yield External(setup, server)

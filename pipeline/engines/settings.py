@@ -13,12 +13,13 @@ def api_key() -> str:
 
 @dataclass(frozen=True)
 class Preset:
-    """How to start another engine's server. The first four hold Jinja templates."""
+    """How to start another engine's server. The first five hold Jinja templates."""
 
     command: list[str] = field(default_factory=list)  # one argument each; empty ones are dropped
-    env: dict[str, str] = field(default_factory=dict)  # likewise
+    env: dict[str, str] = field(default_factory=dict)  # empty ones are unset
     files: dict[str, str] = field(default_factory=dict)  # written to `folder`, by name
     refusals: list[str] = field(default_factory=list)  # empty, or why the run cannot work
+    model: str = "{{ name }}"  # what requests call it
     health: str = "/health"
     all_tokens: int = -1  # the `top_k` that keeps every token
 
