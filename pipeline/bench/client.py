@@ -78,11 +78,22 @@ def open_session(key: str) -> aiohttp.ClientSession:
         connector=aiohttp.TCPConnector(limit=0),  # the default would cap the concurrency at 100
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=60, sock_read=SILENCE_SECONDS),
         headers={"Content-Type": "application/json", **authorization},
+        middlewares=[_resend],
     )
 
 
+async def _resend(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """A server may close a connection just as we reuse it, as llama.cpp does after a stream."""
+    try:
+        return await send(request)
+    except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+        return await send(request)
+
+
 async def send_all(load: Load) -> list[Trace]:
-    slots = asyncio.Semaphore(load.concurrency)
+    slots, url = asyncio.Semaphore(load.concurrency), f"{load.url}/v1/completions"
 
     async def send(body: dict[str, Any], data: str, delay: float) -> Trace:
         await asyncio.sleep(delay)
@@ -91,7 +102,7 @@ async def send_all(load: Load) -> list[Trace]:
             trace = Trace(start=time.perf_counter())
             trace.queued = trace.start - arrival
             try:
-                async with session.post(f"{load.url}/v1/completions", data=data) as response:
+                async with session.post(url, data=data) as response:
                     await _read(response, trace)
                 _check(body, trace)
             except (BenchError, aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -130,7 +141,7 @@ def _check(body: dict[str, Any], trace: Trace) -> None:
     if not trace.chunks:
         raise BenchError("no token came")
     wanted = body["max_tokens"]
-    if not (wanted if body["ignore_eos"] else 1) <= trace.output_tokens <= wanted:
+    if not (wanted if body.get("ignore_eos") else 1) <= trace.output_tokens <= wanted:
         raise BenchError(f"asked for {wanted} tokens, and got {trace.output_tokens}")
     if isinstance(body["prompt"], list) and trace.input_tokens != len(body["prompt"]):
         raise BenchError(f"sent {len(body['prompt'])} tokens, and {trace.input_tokens} were read")

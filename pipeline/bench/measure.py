@@ -24,7 +24,7 @@ class Target:
     model: str
     activity: Callable[[], Awaitable[ExpertActivity]] = _unknown
     key: str = ""
-    all_tokens: int = 0  # its `top_k` for that. Unset, some servers would take the model's default
+    all_tokens: int | None = 0  # its `top_k` for that. Unsent, it may be the model's default
 
 
 async def measure(
@@ -37,7 +37,9 @@ async def measure(
     """Each run takes new prompts, so that no prefix cache could help it."""
     warmup = workload.warmup()
     total, sent = workload.total_requests, 0
-    common = {"model": target.model, "top_k": workload.top_k or target.all_tokens}
+    common: dict[str, Any] = {"model": target.model}
+    if (top_k := workload.top_k or target.all_tokens) is not None:
+        common["top_k"] = top_k
 
     async def send(part: Workload) -> list[Trace]:
         nonlocal sent

@@ -82,7 +82,7 @@ class Workload:
         common = {
             "temperature": self.temperature,
             "top_p": self.top_p,
-            "ignore_eos": self.ignore_eos,
+            **({"ignore_eos": True} if self.ignore_eos else {}),
             "stream": True,
             "stream_options": {"include_usage": True},
         }

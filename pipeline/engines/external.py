@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +82,7 @@ class External:
     async def _ask(self, session: aiohttp.ClientSession, path: str, body: Body | None) -> Body:
         try:
             method = "POST" if body else "GET"
-            send = partial(session.request, method, self.url + path, json=body)
-            try:
-                got = await send()
-            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-                got = await send()  # a server may close an idle connection just as we reuse it
-            async with got:
+            async with session.request(method, self.url + path, json=body) as got:
                 if got.status != 200:
                     text = (await got.text())[:500]
                     raise InputError(f"{self.url}{path} answered HTTP {got.status}: {text}")

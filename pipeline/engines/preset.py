@@ -20,6 +20,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from bringup.errors import InputError
 from bringup.pipeline.engines.settings import EngineSettings, Preset
 from bringup.pipeline.machine import visible_gpus
+from bringup.pipeline.redaction import redact
 from bringup.pipeline.setup import Setup
 from bringup.runtime.architecture import AttentionSpec
 from bringup.runtime.config import EngineConfig
@@ -137,7 +138,7 @@ def started(
     env = {name: value for name, value in os.environ.items() if name not in preset.env}
     env |= (added := {name: value for name, value in preset.env.items() if value})
     settings = [f"{name}={value}" for name, value in added.items()]
-    print("starting", shlex.join([*settings, *preset.command]), flush=True)
+    print("starting", shlex.join(map(redact, [*settings, *preset.command])), flush=True)
     try:
         process = subprocess.Popen(preset.command, env=env, stdin=subprocess.DEVNULL)
     except OSError as error:

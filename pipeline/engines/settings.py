@@ -21,7 +21,7 @@ class Preset:
     refusals: list[str] = field(default_factory=list)  # empty, or why the run cannot work
     model: str = "{{ name }}"  # what requests call it
     health: str = "/health"
-    all_tokens: int = -1  # the `top_k` that keeps every token
+    all_tokens: int | None = -1  # the `top_k` that keeps every token; None sends none
 
 
 @dataclass(frozen=True)

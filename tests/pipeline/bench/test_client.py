@@ -82,3 +82,16 @@ def test_arrivals_have_the_rate_and_gamma_gaps(burstiness):
     arrivals = workload.arrivals(np.random.default_rng(0))
     assert arrivals[-1] == pytest.approx(400)
     assert np.diff(arrivals).std() == pytest.approx(0.02 / burstiness**0.5, rel=0.05)
+
+
+def test_a_request_is_sent_again_if_its_connection_closes_unanswered():
+    prompts = []
+
+    async def handler(request):
+        prompts.append((await request.json())["prompt"])
+        if len(prompts) == 1:
+            request.transport.close()
+        return sse(TOKEN, TOKEN, usage(4, 2))
+
+    assert run_against(handler, Workload(1, 1, 4, 2, repeats=1))["completed"] == 1
+    assert len(prompts) == 3 and prompts[0] == prompts[1]
