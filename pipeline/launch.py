@@ -86,6 +86,8 @@ def _shared_settings(configs: Mapping[str, Config]) -> Config:
     for key in SHARED:
         if any(attrgetter(key)(config) != attrgetter(key)(first) for config in configs.values()):
             raise InputError(f"{key} must be the same for every member of a sweep")
+    if len(configs) > 1 and any("serve" in config.stages for config in configs.values()):
+        raise InputError("serve never ends, so it cannot be part of a sweep")
     if not 0 <= first.baseline < len(configs):
         raise InputError(f"baseline={first.baseline} must be from 0 to {len(configs) - 1}")
     if not first.cluster.is_local and not first.dry_run:

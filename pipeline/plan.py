@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from bringup.errors import InputError
 from bringup.pipeline.cluster.settings import Cluster
@@ -10,6 +10,7 @@ from bringup.pipeline.code import Code
 from bringup.pipeline.config import Config
 from bringup.pipeline.engines import preset
 from bringup.pipeline.machine import Gpu, environment, libraries, visible_gpus
+from bringup.pipeline.scoring.protocol import Scoring
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.source import find_source, stamp_of
 from bringup.pipeline.stage import Conclusion, Stage
@@ -91,6 +92,8 @@ class Plan:
 def make_plan(config: Config, store: Store, run_name: str) -> Plan:
     gpus, cluster = _gpus(config, store), config.cluster
     source = store.remember(config.model, lambda: find_source(config.model, store))
+    longest = source.model.architecture.max_length
+    lengths = longest, config.engine.max_length, config.engine.cache_tokens
     setup = Setup(
         name=str(config.model.path),
         config=source.config,
@@ -101,10 +104,11 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         eplb=config.eplb,
         ranks=config.ranks,
         device="cuda" if gpus else "cpu",
-        max_length=min(config.engine.max_length, source.model.architecture.max_length),
+        max_length=min(filter(None, lengths)),
         engine=config.engine,
         source_stamp=source.stamp,
-        labels={name: stage.label() or name for name, stage in config.sections().items()},
+        scoring=cast(Scoring, config.sections()["gsm8k"]),
+        is_local=cluster.is_local,
     )
     engine = _engine(config, setup)
     preset.check(setup, engine.nodes)
@@ -157,7 +161,8 @@ def _engine_key(setup: Setup, store: Store, run_name: str) -> list[object]:
     if engine.is_native:
         return key
     tuned = Path(engine.tuned).expanduser().rglob("*.json") if engine.tuned else ()
-    return [*key, setup.eplb, preset.installation(engine), store.contents(tuned)]
+    installed = preset.installation(engine) or run_name  # one that only the job sees may be new
+    return [*key, setup.eplb, installed, store.contents(tuned)]
 
 
 def _gpus(config: Config, store: Store) -> list[Gpu]:

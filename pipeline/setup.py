@@ -8,6 +8,7 @@ from typing import Any
 
 from bringup.errors import InputError
 from bringup.pipeline.engines.settings import EngineSettings
+from bringup.pipeline.scoring.protocol import Scoring
 from bringup.runtime.architecture import Architecture
 from bringup.runtime.checkpoint.layouts import check_family, check_recipe
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
@@ -75,7 +76,8 @@ class Setup:
     device: str  # "cpu" or "cuda"
     max_length: int = EngineConfig.max_length  # of a prompt and its completion, in the engine
     engine: EngineSettings = field(default_factory=EngineSettings)
-    labels: Mapping[str, str] = field(default_factory=dict)  # what each stage is reported as
+    scoring: Scoring = field(default_factory=Scoring)  # the settings of `gsm8k`
+    is_local: bool = True  # whether jobs run on the launcher's machine
     source_stamp: str = ""  # of the files of a checkpoint folder, at the launch
 
     def __post_init__(self) -> None:

@@ -146,6 +146,15 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(backend, (i for i in eos if i is not None), folder)
 
 
+def lacks_chat_template(model: ModelSource) -> bool:
+    """Not until its tokenizer has been downloaded."""
+    folder = model.weights
+    if not isinstance(folder, Path) or not (folder / "tokenizer.json").exists():
+        return False
+    settings = _read_optional(folder / "tokenizer_config.json")
+    return not (settings.get("chat_template") or any(folder.glob("chat_template.*")))
+
+
 def _read_optional(file: Path) -> dict[str, Any]:
     return read_json(file) if file.exists() else {}
 

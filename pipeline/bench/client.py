@@ -32,6 +32,7 @@ class Load(NamedTuple):
 class Trace:
     """One request. Times are in seconds on the client's clock."""
 
+    arrival: float = 0.0  # from the start of the run
     queued: float = 0.0  # waiting for one of the client's slots
     start: float = 0.0
     end: float = 0.0
@@ -99,7 +100,7 @@ async def send_all(load: Load) -> list[Trace]:
         await asyncio.sleep(delay)
         arrival = time.perf_counter()
         async with slots:
-            trace = Trace(start=time.perf_counter())
+            trace = Trace(arrival=delay, start=time.perf_counter())
             trace.queued = trace.start - arrival
             try:
                 async with session.post(url, data=data) as response:

@@ -12,7 +12,7 @@ SPREADS = ("output_throughput", "median_ttft_ms", "median_tpot_ms")
 
 def summarize(traces: Sequence[Trace], limits_ms: Mapping[str, float] = {}) -> dict[str, Any]:
     start = min(trace.start for trace in traces)
-    duration = max(trace.end for trace in traces) - start
+    duration = max(trace.end for trace in traces) - start + min(t.arrival for t in traces)
     inputs = sum(trace.input_tokens for trace in traces)
     outputs = sum(trace.output_tokens for trace in traces)
     each = [_latencies(trace) for trace in traces]

@@ -34,7 +34,8 @@ class Attempt:
     def read(cls, sweep: Path) -> Self | None:
         if not (file := sweep / FILE).exists():
             return None
-        return cls(**require_version(json.loads(file.read_text()), file))
+        attempt = cls(**require_version(json.loads(file.read_text()), file))
+        return attempt if attempt._jobs(sweep) else None  # sbatch may have refused the first
 
     def save(self, sweep: Path) -> None:
         draft = sweep / f".{self.name}"
@@ -57,12 +58,15 @@ class Attempt:
 
     def restore(self, members: Sequence[Member], sweep: Path) -> None:
         """Tells what it has made from what it found, and from what it has yet to replace."""
-        jobs = {entry.job_id for entry in Ledger(sweep).entries() if entry.attempt == self.name}
+        jobs = self._jobs(sweep)
         for step in (step for member in members for step in member.plan.steps):
             if step.manifest and self.stale.get(step.key) == step.manifest.began:
                 step.status, step.stale, step.manifest = "planned", step.manifest, None
             elif step.manifest and step.manifest.machine.get("slurm_job_id") in jobs:
                 step.status = "done"
+
+    def _jobs(self, sweep: Path) -> set[str]:
+        return {entry.job_id for entry in Ledger(sweep).entries() if entry.attempt == self.name}
 
 
 def end_attempt(sweep: Path) -> None:

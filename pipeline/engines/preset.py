@@ -25,6 +25,7 @@ from bringup.pipeline.setup import Setup
 from bringup.runtime.architecture import AttentionSpec
 from bringup.runtime.config import EngineConfig
 from bringup.runtime.documents import read_json
+from bringup.runtime.models import describe
 
 STOP_SECONDS = 5  # less than an interrupted job gets
 _JINJA = SandboxedEnvironment(undefined=StrictUndefined)
@@ -56,6 +57,8 @@ def check(setup: Setup, nodes: int) -> None:
         raise InputError("engine=url needs engine.url, such as http://127.0.0.1:8000")
     if engine.is_url and "@" in str(engine.url):
         raise InputError("engine.url is logged, so give its key as BRINGUP_API_KEY instead")
+    if not engine.is_native and setup.architecture.layers != describe(setup.config).layers:
+        raise InputError(f"model.layers needs engine=native, not engine={engine.name}")
     if engine.is_native or engine.is_url:
         return
     for name in "tp", "ep":

@@ -1,23 +1,25 @@
 """lm-eval's tasks: its stock GSM8K on the problems that we hand it, and any other by name."""
 
 import json
+import random
 from pathlib import Path
 from typing import Any
 
 import datasets
 import lm_eval.tasks
+import numpy as np
 import yaml
 from lm_eval.api.model import LM
-from lm_eval.defaults import DEFAULT_OTHER_SEED
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.utils import handle_non_serializable
 
 from bringup.errors import InputError
 from bringup.pipeline.scoring.problems import SHOTS, Problems
+from bringup.pipeline.scoring.protocol import MAX_TOKENS
 
 TASK = "gsm8k"
 FILTERS = {"strict_match": "strict-match", "flexible_extract": "flexible-extract"}
-CHAT_TOKENS = 512
 Loaded = dict[str, Any]  # lm-eval's tasks and their groups
 
 
@@ -29,7 +31,7 @@ def load_gsm8k(
     splits = {split: datasets.Dataset.from_list(rows) for split, rows in problems.items()}
     config |= {"task": name, "num_fewshot": shots, "custom_dataset": lambda **_: splits}
     if chat:
-        config["generation_kwargs"]["max_gen_toks"] = CHAT_TOKENS
+        config["generation_kwargs"]["max_gen_toks"] = MAX_TOKENS["chat"]
     # Indexing all the stock tasks would take 16 s.
     return lm_eval.tasks.TaskManager(include_defaults=False).load([config])
 
@@ -39,6 +41,8 @@ def load_tasks(names: list[str], shots: int | None) -> Loaded:
     manager = lm_eval.tasks.TaskManager()
     if unknown := [name for name in names if name not in manager.all_tasks]:
         raise InputError(f"lm-eval has no task {unknown[0]}; `lm_eval ls tasks` lists them")
+    random.seed(DEFAULT_RANDOM_SEED)  # as lm-eval does: some tasks shuffle their choices
+    np.random.seed(DEFAULT_OTHER_SEED)
     try:
         loaded = manager.load(names)
     except Exception as error:  # the hub's client, its HTTP library and datasets share no base

@@ -1,7 +1,9 @@
 """lm-eval's model interface, over our engine or another's server."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import batched
 from typing import NoReturn
 
 from lm_eval.api.instance import Instance
@@ -18,6 +20,7 @@ from bringup.runtime.tokenizer import Chat
 
 NO_THINKING = {"enable_thinking": False}
 SCORE_PROMPT = Sampling(1, logprobs=1, score_prompt=True)
+SCORED_AT_ONCE = 1024  # requests; each of their tokens has a score in memory
 
 
 class EngineModel(LM):
@@ -38,9 +41,10 @@ class EngineModel(LM):
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         queries = []
-        for prompt, settings in (request.args for request in requests):
+        for seed, (prompt, settings) in enumerate(request.args for request in requests):
             options = normalize_gen_kwargs(settings)
-            sampling = Sampling(options["max_gen_toks"], options["temperature"])
+            cuts = max(options.get("top_k", 0), 0), options.get("top_p", 1.0)
+            sampling = Sampling(options["max_gen_toks"], options["temperature"], *cuts, seed)
             content = Chat(json.loads(prompt), NO_THINKING) if self.chat else prompt
             queries.append(self._cut(Query(content, sampling, tuple(options["until"]))))
         completions = self._engine.generate(queries, self._progress)
@@ -48,12 +52,24 @@ class EngineModel(LM):
         return [completion.text for completion in completions]
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        results: list[tuple[float, bool]] = []
+
+        def progress(done: int, _: int) -> None:
+            self._progress(len(results) + done, len(requests))
+
+        for part in batched(requests, SCORED_AT_ONCE):
+            results.extend(self._likelihoods(part, progress))
+        return results
+
+    def _likelihoods(
+        self, requests: Sequence[Instance], progress: Progress
+    ) -> list[tuple[float, bool]]:
         """As in lm-eval, the continuation is the tokens that the whole has beyond the context's."""
         contexts = [request.args[0].rstrip() for request in requests]
         if not all(contexts):
             raise InputError("tasks with an empty context are not supported")
         queries = [Query("".join(request.args), SCORE_PROMPT) for request in requests]
-        completions = self._engine.generate([*map(self._cut, queries)], self._progress)
+        completions = self._engine.generate([*map(self._cut, queries)], progress)
         lengths, results = self._lengths(contexts), []
         for context, query, done in zip(contexts, queries, completions, strict=True):
             whole = done.prompt_tokens
@@ -72,7 +88,7 @@ class EngineModel(LM):
         distinct = list(dict.fromkeys(texts))
         if isinstance(self._engine, Engine):
             return {text: len(self._engine.tokenizer.encode(text)) for text in distinct}
-        counted = self._engine.generate([Query(t, Sampling(1)) for t in distinct], self._progress)
+        counted = self._engine.generate([Query(t, Sampling(1)) for t in distinct], lambda *_: None)
         return {text: each.prompt_tokens for text, each in zip(distinct, counted, strict=True)}
 
     def _cut(self, query: Query) -> Query:

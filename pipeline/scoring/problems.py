@@ -16,17 +16,19 @@ FIELDS = ("question", "answer")
 
 
 def read_folder(folder: Path) -> Problems:
+    return {split: read_split(folder, split) for split in SPLITS}
+
+
+def read_split(folder: Path, split: str) -> list[dict[str, str]]:
     if not folder.is_dir():
         raise InputError(
             f"gsm8k.data takes hub, sample, or a folder with train.jsonl and test.jsonl; "
             f"{folder} is no folder"
         )
-    problems = {}
-    for split, fewest in SPLITS.items():
-        file = folder / f"{split}.jsonl"
-        problems[split] = [_parse(line, where) for where, line in read_lines(file)]
-        if len(problems[split]) < fewest:
-            raise InputError(f"{file} has {len(problems[split])} problems, and needs {fewest}")
+    file = folder / f"{split}.jsonl"
+    problems = [_parse(line, where) for where, line in read_lines(file)]
+    if len(problems) < SPLITS[split]:
+        raise InputError(f"{file} has {len(problems)} problems, and needs {SPLITS[split]}")
     return problems
 
 

@@ -56,6 +56,10 @@ class Bench(Workload, Stage):
         return {"prompts": prompts_file(self.prompts)} if self.prompts else {}
 
     def run(self, context: Context) -> Metrics:
+        if self.requests < self.concurrency and not self.request_rate:
+            context.say(
+                f"only bench.requests={self.requests} are in flight, not {self.concurrency}"
+            )
         metrics: Metrics = {}
         for result in context.engine.run(self._measure(context)):
             own = (concurrency := result["max_concurrency"]) == self.concurrency

@@ -9,6 +9,7 @@ from typing import Any
 
 from bringup.errors import InputError
 from bringup.pipeline.prompts import read_lines
+from bringup.pipeline.scoring.protocol import PUBLISHED, fingerprint
 from bringup.pipeline.scoring.verdicts import Verdict, against_baseline, against_reference
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Conclusion, Context, Metrics, Stage
@@ -40,7 +41,7 @@ class Gate(Stage):
         if setup.random_weights:
             return "random weights have no accuracy"
         if not (self.baseline or self._reference(setup)):
-            return "no gate.baseline, and no reference for this protocol and format"
+            return "no gate.baseline, and no reference for these problems, protocol and format"
         return None
 
     def check(self, setup: Setup) -> None:
@@ -49,9 +50,13 @@ class Gate(Stage):
         if not self.tolerance > 0:
             raise InputError(f"gate.tolerance={self.tolerance} must be above 0")
         if samples := self.files(setup).get("baseline"):
-            _read(samples)
+            if (
+                fingerprint(next(iter(_read(samples).values()))["question"])
+                != setup.scoring.fingerprint()
+            ):
+                raise InputError("gate.baseline has other problems than gsm8k.data")
             theirs = list(read_json(samples.with_name("results.json")).get("results", ()))
-            if theirs != [ours := setup.labels["gsm8k"]]:
+            if theirs != [ours := setup.scoring.score_name]:
                 raise InputError(f"gate.baseline scored {' '.join(theirs)}, and this run {ours}")
 
     def inputs(self, setup: Setup) -> tuple[str, ...]:
@@ -91,8 +96,12 @@ class Gate(Stage):
         return Conclusion(text, verdict is Verdict.FAIL)
 
     def _reference(self, setup: Setup) -> Reference | None:
-        ours = setup.labels["gsm8k"], setup.formats.get("expert", "bf16")
-        return next((r for r in self.references if (r.protocol, r.experts) == ours), None)
+        ours = setup.scoring.score_name, setup.formats.get("expert", "bf16")
+        found = next((r for r in self.references if (r.protocol, r.experts) == ours), None)
+        is_own_set = (
+            found and ours[0].startswith("gsm8k") and setup.scoring.fingerprint() != PUBLISHED
+        )
+        return None if is_own_set else found
 
     def _pair(self, rows: Rows, baseline: Rows, folder: Path) -> Metrics:
         pairs = [(baseline[prompt], row) for prompt, row in rows.items() if prompt in baseline]
@@ -115,7 +124,9 @@ def _read(samples: Path) -> Rows:
     for where, line in read_lines(samples):
         try:
             row = json.loads(line)
-            rows[row["prompt_hash"]] = row | {key: row[key] for key in (*MATCHES, "completion")}
+            rows[row["prompt_hash"]] = row | {
+                key: row[key] for key in (*MATCHES, "question", "completion")
+            }
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{where}: not a row that the gsm8k stage wrote") from None
     if not rows:

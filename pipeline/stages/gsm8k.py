@@ -8,25 +8,20 @@ from pathlib import Path
 from statistics import fmean
 
 from bringup.errors import InputError
-from bringup.pipeline.scoring.problems import SAMPLE, SHOTS, read_folder, read_hub
+from bringup.pipeline.scoring.problems import SHOTS, read_folder, read_hub
+from bringup.pipeline.scoring.protocol import MAX_TOKENS, Scoring
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context, Metrics, Stage
+from bringup.runtime.tokenizer import lacks_chat_template
 
 
 @dataclass(frozen=True)
-class Gsm8k(Stage):
+class Gsm8k(Scoring, Stage):
     needs = "engine"
     headline = ("strict_match", "flexible_extract", "cut_off", "problems")
 
-    data: str = "hub"  # or "sample", or a folder with train.jsonl and test.jsonl
-    limit: int | None = None  # scores only the first problems
-    protocol: str = "stock"  # or "chat": shots as turns, thinking off, 512 tokens
-    shots: int = SHOTS  # fewer are quicker, and give a score of another name
-
     def label(self) -> str | None:
-        name = "sample" if self.data == "sample" else "gsm8k"
-        name += "_chat" * (self.protocol == "chat") + f"_{self.shots}shot" * (self.shots != SHOTS)
-        return None if name == "gsm8k" else name
+        return None if self.score_name == "gsm8k" else self.score_name
 
     def skip(self, setup: Setup) -> str | None:
         return "random weights have no accuracy" if setup.random_weights else None
@@ -34,28 +29,37 @@ class Gsm8k(Stage):
     def check(self, setup: Setup) -> None:
         if self.limit is not None and self.limit < 1:
             raise InputError(f"gsm8k.limit must be at least 1, or null for all, not {self.limit}")
-        if self.protocol not in ("stock", "chat"):
+        if self.protocol not in MAX_TOKENS:
             raise InputError(f"gsm8k.protocol={self.protocol} is not one of: stock, chat")
+        if (tokens := MAX_TOKENS[self.protocol]) >= setup.max_length:
+            raise InputError(
+                f"gsm8k generates {tokens} tokens; the engine takes {setup.max_length}"
+            )
+        if (
+            self.protocol == "chat"
+            and not setup.engine.is_url
+            and lacks_chat_template(setup.source)
+        ):
+            raise InputError("gsm8k.protocol=chat needs a chat template; try gsm8k.protocol=stock")
         if not 0 <= self.shots <= SHOTS:
             raise InputError(f"gsm8k.shots must be from 0 to {SHOTS}, not {self.shots}")
-        if folder := self._folder():
+        if folder := self.folder:
             read_folder(folder)
 
     def files(self, setup: Setup) -> Mapping[str, Path]:
-        folder = self._folder()
+        folder = self.folder
         return {"data": folder / "test.jsonl", "shots": folder / "train.jsonl"} if folder else {}
 
     def depends_on(self, setup: Setup) -> object:
         return setup.source_key, self.label(), version("lm_eval")
 
     def fetch(self, setup: Setup) -> None:
-        if not self._folder():
+        if not self.folder:
             read_hub()
 
     def run(self, context: Context) -> Metrics:
         from bringup.pipeline.scoring.harness import (
             FILTERS,
-            TASK,
             load_gsm8k,
             merge_samples,
             score,
@@ -63,8 +67,8 @@ class Gsm8k(Stage):
         )
         from bringup.pipeline.scoring.model import EngineModel
 
-        problems = read_folder(folder) if (folder := self._folder()) else read_hub()
-        name, chat = self.label() or TASK, self.protocol == "chat"
+        problems = read_folder(folder) if (folder := self.folder) else read_hub()
+        name, chat = self.score_name, self.protocol == "chat"
         model = EngineModel(context.engine, context.progress, chat)
         results = score(model, load_gsm8k(problems, name, self.shots, chat), self.limit)
         rows = merge_samples(results.pop("samples")[name])
@@ -82,6 +86,3 @@ class Gsm8k(Stage):
             "problems": len(rows),
             "truncated_prompts": model.truncated,
         }
-
-    def _folder(self) -> Path | None:
-        return {"hub": None, "sample": SAMPLE}.get(self.data, Path(self.data).expanduser())

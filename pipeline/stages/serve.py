@@ -22,7 +22,8 @@ class Serve(Stage):
 
         if not setup.engine.is_native:
             raise InputError("stages=[serve] needs engine=native")
-        bind(self.host, self.port).close()
+        if setup.is_local:
+            bind(self.host, self.port).close()
 
     def run(self, context: Context) -> Metrics:
         from bringup.runtime.engine import Engine

@@ -5,8 +5,10 @@ import contextlib
 import hmac
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -25,6 +27,7 @@ from bringup.runtime.server.options import (
     GenerationOptions,
     ModelOptions,
     TokenizeOptions,
+    limit_scores,
 )
 from bringup.runtime.server.replies import (
     DONE,
@@ -38,6 +41,8 @@ from bringup.runtime.server.replies import (
 LOOPBACK = "127.0.0.1"
 BACKLOG = 4096  # a benchmark opens all its connections at once
 SHUTDOWN_SECONDS = 0.5
+LARGE_BODY_BYTES = 2**18
+_ONE_THREAD = ThreadPoolExecutor(1)
 KEYLESS = ("/health", "/metrics")  # for probes and scrapers
 
 
@@ -87,18 +92,16 @@ class Api:
     async def completions(self, request: web.Request) -> web.StreamResponse:
         options = await self._parse(request, CompletionOptions)
         given = options.prompts()
-        encoding = map(self._tokenizer.ids, given)
-        is_text = isinstance(given[0], str)
-        prompts: list[list[int]] = (
-            await asyncio.to_thread(list, encoding) if is_text else [*encoding]
-        )
+        prompts: Any = given
+        if isinstance(given[0], str):
+            prompts = await self._aside(request, lambda: [*map(self._tokenizer.ids, given)])
         echoes = prompts if options.echo else []
         reply = CompletionReply(self._model, self._tokenizer, options.stream, echoes)
         return await self._answer(request, options, [*map(options.query, prompts)], reply)
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         options = await self._parse(request, ChatOptions)
-        prompt = await asyncio.to_thread(self._tokenizer.ids, options.chat())
+        prompt = await self._aside(request, lambda: self._tokenizer.ids(options.chat()))
         query = options.query(prompt, self._engine.info.max_length)
         reply = ChatReply(self._model, self._tokenizer, options.stream)
         return await self._answer(request, options, [query], reply)
@@ -106,13 +109,20 @@ class Api:
     async def tokenize(self, request: web.Request) -> web.Response:
         options = await self._parse(request, TokenizeOptions)
         encode, limit = self._tokenizer.encode, self._engine.info.max_length
-        ids = await asyncio.to_thread(encode, options.prompt, options.add_special_tokens)
+        ids = await self._aside(request, lambda: encode(options.prompt, options.add_special_tokens))
         return web.json_response({"count": len(ids), "max_model_len": limit, "tokens": ids})
 
     async def detokenize(self, request: web.Request) -> web.Response:
         ids = (await self._parse(request, DetokenizeOptions)).tokens
         require_ids(ids, self._engine.config.model.architecture.vocab_size)
         return web.json_response({"prompt": await asyncio.to_thread(self._tokenizer.spell, ids)})
+
+    async def _aside[T](self, request: web.Request, work: Callable[[], T]) -> T:
+        """Tokenising takes hundreds of bytes for each one read, so large bodies take turns."""
+        is_large = len(await request.read()) > LARGE_BODY_BYTES
+        return await asyncio.get_running_loop().run_in_executor(
+            _ONE_THREAD if is_large else None, work
+        )
 
     async def _parse[T: ModelOptions](self, request: web.Request, kind: type[T]) -> T:
         options = kind.parse(await request.read())
@@ -123,12 +133,16 @@ class Api:
     async def _answer(
         self, request: web.Request, options: GenerationOptions, queries: list[Query], reply: Reply
     ) -> web.StreamResponse:
+        limit_scores(queries)
         self._require_engine()
         with self._engine.submit(queries) as stream, self._metrics.latency.time():
             if options.stream:
                 usage = bool(options.stream_options.include_usage)
                 return await self._stream(request, stream, reply, usage)
-            return web.json_response(reply.whole(await stream.collect()))
+            completions = await stream.collect()
+            if completions[0].scores:  # naming their tokens can take seconds
+                return await asyncio.to_thread(lambda: web.json_response(reply.whole(completions)))
+            return web.json_response(reply.whole(completions))
 
     async def _stream(
         self, request: web.Request, stream: Stream, reply: Reply, usage: bool

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from bringup.errors import InputError
 from bringup.runtime.query import Query
@@ -16,6 +16,7 @@ ListOf = Annotated[list[T], Field(fail_fast=True)]
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_PROMPTS = 2048
+MAX_SCORES = 2**20  # log-probabilities in one answer
 
 # Options that we lack, each with the value at which it asks for nothing. Clients send these.
 NEUTRAL: dict[str, object] = {
@@ -40,6 +41,13 @@ UNIONS = {
 class Options(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return (
+            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+        )
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
@@ -48,14 +56,23 @@ class Options(BaseModel):
             raise InputError(f"the body is not valid JSON: {error}") from None
         if not isinstance(given, dict):
             raise InputError("the body must be a JSON object")
-        given = {name: value for name, value in given.items() if value is not None}
         for name in NEUTRAL.keys() & given.keys():
-            if given.pop(name) != NEUTRAL[name]:
+            if given.pop(name) not in (None, NEUTRAL[name]):
                 raise InputError(f"{name} is not supported, except as {json.dumps(NEUTRAL[name])}")
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             raise InputError(_explain(error)) from None
+
+
+def limit_scores(queries: list[Query]) -> None:
+    sampling = queries[0].sampling
+    if sampling.logprobs is not None:
+        tokens = sum(sampling.max_tokens + len(q.prompt) * sampling.score_prompt for q in queries)
+        if (count := tokens * (sampling.logprobs + 1)) > MAX_SCORES:
+            raise InputError(
+                f"a request gets up to {MAX_SCORES:,} log-probabilities, not {count:,}"
+            )
 
 
 def _explain(error: ValidationError) -> str:

@@ -294,6 +294,20 @@ def test_slurm_settings_that_would_go_wrong_are_refused(override, cause):
         plan(f"cluster=slurm {override}")
 
 
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("stages=[gsm8k] engine.cache_tokens=128", "gsm8k generates 256 tokens"),
+        ("stages=[gsm8k] gsm8k.protocol=chat", "needs a chat template"),
+        ("engine=url engine.url=http://127.0.0.1:1 model.layers=1", "needs engine=native"),
+    ],
+)
+def test_what_would_fail_after_loading_is_refused_first(tiny, overrides, cause):
+    Path("tiny/chat_template.jinja").unlink()
+    with pytest.raises(InputError, match=cause):
+        plan(f"{tiny} {overrides}")
+
+
 def test_a_job_notices_that_its_checkpoint_has_changed(tiny):
     made = plan(f"{tiny} quant=fp8 stages=[convert]")
     made.steps[0].require_same_files(made.setup, store := Store(Path("work")))

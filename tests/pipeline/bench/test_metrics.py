@@ -31,6 +31,11 @@ def test_figures_follow_the_definitions():
     assert {name: result[name] for name in expected} == pytest.approx(expected)
 
 
+def test_the_wait_for_the_first_arrival_counts():
+    trace = Trace(arrival=3, start=10, end=11, chunks=[11], output_tokens=1)
+    assert summarize([trace])["duration"] == 4
+
+
 def test_the_median_run_is_reported_whole():
     runs = [{"output_throughput": rate, "run": i} for i, rate in enumerate([90, 120, 100, 110])]
     result = median_run(runs)

@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 
 from bringup.errors import InputError
 from bringup.pipeline.engines.external import External
+from bringup.pipeline.engines.preset import Server
 from bringup.pipeline.engines.settings import EngineSettings
 from bringup.pipeline.scoring.harness import load_gsm8k, load_tasks, merge_samples, score
 from bringup.pipeline.scoring.model import EngineModel
@@ -50,7 +51,7 @@ def engine(request, tiny, monkeypatch):
         return
     monkeypatch.setenv("BRINGUP_API_KEY", "key")
     with served(tiny.engine) as url:
-        yield External(SimpleNamespace(engine=EngineSettings("url")), f"{url}/v1/", None)
+        yield External(SimpleNamespace(engine=EngineSettings("url")), Server(f"{url}/v1/", None))
 
 
 @contextmanager

@@ -26,6 +26,7 @@ SETUP = SimpleNamespace(
     random_weights=True,
     max_length=600,
     engine=EngineSettings(),
+    is_local=True,
 )
 
 

@@ -4,15 +4,23 @@ from types import SimpleNamespace
 import pytest
 
 from bringup.errors import InputError
+from bringup.pipeline.scoring.problems import SAMPLE
+from bringup.pipeline.scoring.protocol import Scoring, fingerprint
 from bringup.pipeline.stage import Context
 from bringup.pipeline.stages.gate import Gate, Reference
 
 PUBLISHED = [Reference("gsm8k_chat", "fp8", 94.52), Reference("gsm8k", "fp8", 77.25)]
 
 
-def setup(protocol="gsm8k", experts="fp8"):
-    labels, formats = {"gsm8k": protocol}, {"expert": experts}
-    return SimpleNamespace(random_weights=False, labels=labels, formats=formats)
+@pytest.fixture(autouse=True)
+def made_up_gsm8k(monkeypatch):
+    for module in "scoring.protocol", "stages.gate":
+        monkeypatch.setattr(f"bringup.pipeline.{module}.PUBLISHED", fingerprint("q"))
+
+
+def setup(protocol="stock", experts="fp8", data="hub"):
+    scoring = Scoring(data, protocol=protocol)
+    return SimpleNamespace(random_weights=False, scoring=scoring, formats={"expert": experts})
 
 
 def scored(folder, right, problems=200, protocol="gsm8k"):
@@ -29,7 +37,7 @@ def scored(folder, right, problems=200, protocol="gsm8k"):
     return folder
 
 
-def judge(gate, folder, protocol="gsm8k"):
+def judge(gate, folder, protocol="stock"):
     gate.check(setup(protocol))
     context = Context(setup(protocol), folder.parent, {"gsm8k": folder}, None, None, None)
     return gate.conclusion(gate.run(context))
@@ -38,8 +46,9 @@ def judge(gate, folder, protocol="gsm8k"):
 def test_a_reference_holds_only_for_its_protocol_and_format(tmp_path):
     gate, folder = Gate(references=PUBLISHED), scored(tmp_path / "run", range(156))
     assert judge(gate, folder).text.startswith("pass: 78.0 against a published 77.2")
-    assert judge(gate, folder, "gsm8k_chat").fails_run
-    assert gate.skip(setup("sample")) and gate.skip(setup(experts="nvfp4"))
+    assert judge(gate, folder, "chat").fails_run
+    assert gate.skip(setup(data="sample")) and gate.skip(setup(experts="nvfp4"))
+    assert gate.skip(setup(data=str(SAMPLE))) and not gate.skip(setup())
 
 
 def test_a_baseline_is_paired_on_the_shared_problems_and_flips_are_listed(tmp_path):
@@ -56,7 +65,9 @@ def test_a_baseline_is_paired_on_the_shared_problems_and_flips_are_listed(tmp_pa
 def test_a_baseline_of_another_protocol_or_other_problems_is_refused(tmp_path):
     gate = Gate(str(before := scored(tmp_path / "before", range(100))))
     with pytest.raises(InputError, match="scored gsm8k, and this run gsm8k_chat"):
-        gate.check(setup("gsm8k_chat"))
+        gate.check(setup("chat"))
+    with pytest.raises(InputError, match="other problems than"):
+        gate.check(setup(data=str(SAMPLE)))
     samples = before / "samples.jsonl"
     samples.write_text(samples.read_text().replace('"h7"', '"other"'))
     with pytest.raises(InputError, match="only 199 prompts agree"):

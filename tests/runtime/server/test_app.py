@@ -123,6 +123,7 @@ def test_streamed_text_equals_unstreamed(server, options, expected):
         ({"temperature": 10**400}, 400, "temperature"),
         ({"stop": [""]}, 400, "stop takes"),
         ({"stop": ["a"] * 17}, 400, "stop takes"),
+        ({"prompt": [[5] * 1000] * 64, "echo": True, "logprobs": 20}, 400, "up to 1,048,576"),
         ({"logprobs": 21}, 400, "logprobs must be from 0 to 20"),
         ({"repetition_penalty": 1.1}, 400, "repetition_penalty is not supported"),
         ({"max_token": 5}, 400, "max_token is not supported"),
@@ -194,7 +195,7 @@ def test_text_goes_to_tokens_and_back(server):
     [
         ([], "messages: List should have at least 1"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "content must be text"),
-        ([{"role": "user", "content": "a"}], "no chat template"),
+        ([{"role": "user", "content": "a", "tool_calls": None}], "no chat template"),
     ],
 )
 def test_a_bad_chat_is_refused(server, messages, cause):
