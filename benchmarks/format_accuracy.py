@@ -82,11 +82,11 @@ def main() -> None:
     parser.add_argument("--shots", type=int, default=2, help="5 takes twice as long")
     args = parser.parse_args()
     scoring = [f"gsm8k.limit={args.limit}", f"gsm8k.shots={args.shots}"]
-    reference = None
-    for row in args.rows:
-        stages = launch(row, args.data, args.workdir, scoring)
-        source = Path(hf_hub_download(MODEL, "config.json", local_files_only=True)).parent
-        reference = reference or logits(source, args.data)
+    # All first, since this process keeps gigabytes once it has run a model.
+    launched = {row: launch(row, args.data, args.workdir, scoring) for row in args.rows}
+    source = Path(hf_hub_download(MODEL, "config.json", local_files_only=True)).parent
+    reference = logits(source, args.data)
+    for row, stages in launched.items():
         other = reference
         if converted := stages["convert"]["dir"]:
             activations = "stored" if row.endswith("stored") else "native"
