@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
+from functools import cache
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -99,6 +100,7 @@ class Config:
             raise InputError("engine.share_gpu needs all ranks on one node")
 
 
+@cache
 def schema() -> DictConfig:
     sections = [(name, kind, field(default_factory=kind)) for name, kind in stage_types().items()]
     root = OmegaConf.structured(make_dataclass("Config", sections, bases=(Config,), frozen=True))
