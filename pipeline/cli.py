@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -14,6 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
+import bringup.conf
 from bringup.errors import InputError
 from bringup.pipeline import manage
 from bringup.pipeline.config import parse, schema
@@ -27,8 +29,10 @@ MOST_MEMBERS = 1000
 
 def main() -> None:
     """Hydra would run a sweep's members one by one, so it is shown only the first."""
-    ConfigStore.instance().store("schema", schema())
     arguments = sys.argv[1:]
+    if set(arguments) & {"-h", "--help"}:
+        return print(_help())
+    ConfigStore.instance().store("schema", schema())
     with _short_errors():
         if arguments and arguments[0] in manage.COMMANDS:
             return manage.run(*arguments)
@@ -54,6 +58,16 @@ def main() -> None:
             launch(configs, arguments)
 
     application()
+
+
+def _help() -> str:
+    """Hydra's own takes most of a second to list the groups."""
+    conf = Path(bringup.conf.__file__).parent
+    groups = (
+        f"{group}: {', '.join(sorted(file.stem for file in (conf / group).glob('*.yaml')))}"
+        for group in ("model", "quant", "eplb", "engine", "cluster")
+    )
+    return (conf / "help.txt").read_text() + "\n".join(groups)
 
 
 def expand(overrides: list[str]) -> dict[str, list[str]]:

@@ -232,6 +232,10 @@ def test_errors_are_short(launcher, override, cause):
     assert len(errors.splitlines()) <= 8
 
 
+def test_help_lists_the_recipes(launcher):
+    assert "model: custom, gpt_oss_120b," in launcher.manage("--help").stdout
+
+
 def test_a_failed_gate_fails_the_run_and_keeps_its_results(launcher):
     published = "gate.references=[{protocol: sample_0shot, score: 99}]"
     settings = ["stages=[gsm8k]", "gsm8k.data=sample", "gsm8k.limit=2", "gsm8k.shots=0", published]
