@@ -19,6 +19,10 @@ from bringup.runtime.memory import checkpoint_bytes
 from bringup.runtime.models import describe
 
 PATTERNS = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]
+CARRIED = ["*.tiktoken", "LICENSE*", "NOTICE*"]  # into a converted checkpoint
+NESTED = [
+    f"*/{pattern}" for pattern in PATTERNS if pattern != "*.jinja"
+]  # other copies of the model
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,10 @@ def download(model: Model) -> None:
     assert model.path is not None
     with _hub_errors(model.path):
         folder = snapshot_download(
-            model.path, revision=model.revision, allow_patterns=PATTERNS, ignore_patterns="*/*"
+            model.path,
+            revision=model.revision,
+            allow_patterns=PATTERNS + CARRIED,
+            ignore_patterns=NESTED,
         )
     if not _is_complete(Path(folder)):
         raise InputError(f"could not get safetensors weights and tokenizer.json for {model.path}")

@@ -130,6 +130,7 @@ class MoeNames:
     fused_down: str = "mlp.experts.down_proj"
     # If set, a block FP8 checkpoint keeps its experts fused, under these two names.
     fused_quantized: tuple[str, str] | None = None
+    fused_in_bf16: bool = True  # or one by one, where engines read no other layout
     # As gpt-oss does: always fused, gate's and up's rows in turns, and MXFP4 as `_blocks`.
     interleaved: bool = False
     shared: str = "mlp.shared_expert.{matrix}.weight"

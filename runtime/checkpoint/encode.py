@@ -131,7 +131,7 @@ def _write(tensor: Tensor, target: Stored, file: BinaryIO) -> None:
 def _copy(move: Move, file: BinaryIO) -> None:
     layout = LAYOUTS[move.target.format].parts
     for part, source, target in zip(layout, move.source.parts, move.target.parts, strict=False):
-        if source.strides:  # one expert's, so never large
+        if source.strides or target.strides:  # one expert's, so never large
             _write(read_tensor(source), target, file)
         elif part.block:  # tensor scales are written apart
             flat = source._replace(dtype="U8", shape=(source.size,))

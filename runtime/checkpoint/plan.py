@@ -170,8 +170,9 @@ def _destination(
         gate_up, down = names.fused_quantized
         name = fused.name.replace(names.fused_gate_up, gate_up).replace(names.fused_down, down)
         return name, fused.shape
-    # As in Qwen's releases: experts are fused, unless they are quantised or in an MTP layer.
-    if fused and format == "bf16" and not weight.name.startswith(architecture.unused):
+    # As in Qwen3.5's releases: experts are fused, unless they are quantised or in an MTP layer.
+    is_draft = weight.name.startswith(architecture.unused)
+    if fused and format == "bf16" and names.fused_in_bf16 and not is_draft:
         return fused.name, fused.shape
     return weight.name, weight.shape
 

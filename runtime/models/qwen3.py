@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from bringup.runtime.architecture import Architecture, AttentionSpec, MoeSpec
+from bringup.runtime.architecture import Architecture, AttentionSpec, MoeNames, MoeSpec
 from bringup.runtime.models.settings import Decoder, Layers, Size
 
 
@@ -39,7 +39,12 @@ def describe(config: dict[str, Any]) -> Architecture:
         hidden_size=model.hidden_size,
         max_length=model.max_position_embeddings,
         mixers=(attention,) * model.num_hidden_layers,
-        moe=MoeSpec(model.num_experts, model.num_experts_per_tok, model.moe_intermediate_size),
+        moe=MoeSpec(
+            model.num_experts,
+            model.num_experts_per_tok,
+            model.moe_intermediate_size,
+            names=MoeNames(fused_in_bf16=False),
+        ),
         norm_eps=model.rms_norm_eps,
         tied_head=model.tie_word_embeddings,
     )

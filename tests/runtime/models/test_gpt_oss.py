@@ -82,6 +82,18 @@ def test_a_weight_that_is_already_in_its_format_keeps_its_bytes(gpt_oss, tmp_pat
         torch.testing.assert_close(tensors_of(again), tensors_of(source), rtol=0, atol=0)
 
 
+def test_experts_stored_one_by_one_are_interleaved(gpt_oss, tmp_path):
+    def split(tensors):
+        for name in [name for name in tensors if name.endswith("gate_up_proj")]:
+            at = name.removesuffix("gate_up_proj")
+            gate_up, down = tensors.pop(name).mT, tensors.pop(f"{at}down_proj").mT
+            for role, stack in ("gate", gate_up[:, ::2]), ("up", gate_up[:, 1::2]), ("down", down):
+                tensors |= {f"{at}{n}.{role}_proj.weight": m.clone() for n, m in enumerate(stack)}
+
+    output = converted(rewrite(gpt_oss[1], tmp_path / "split", split), tmp_path / "fused", BF16)
+    torch.testing.assert_close(tensors_of(output), tensors_of(gpt_oss[1]), rtol=0, atol=0)
+
+
 def test_a_nan_scale_in_one_row_of_up_is_named(gpt_oss, tmp_path):
     name = f"{EXPERTS}.gate_up_proj_scales"
     folder = rewrite(gpt_oss[2], tmp_path, lambda tensors: tensors[name][9, 319, 4].fill_(255))

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from bringup.errors import InputError
 from bringup.runtime.models import describe
-from tests.checkpoints import FP8, converted
+from tests.checkpoints import BF16, FP8, converted, tensors_of
 from tests.runtime.test_rank import PROMPTS, assert_matches, config_of
 from tests.tiny import qwen3_config, save_tiny
 from tests.tracing import trace
@@ -24,6 +24,13 @@ def test_transformers_reads_our_fp8_as_we_do(tmp_path):
     torch.testing.assert_close(
         logits, theirs(torch.tensor([tokens[:-1]])).logits[0], atol=0.03, rtol=0
     )
+
+
+def test_bf16_output_keeps_experts_apart_as_the_release_does(tmp_path):
+    save_tiny("qwen3", tmp_path / "split", fused=False)
+    save_tiny("qwen3", tmp_path / "fused")
+    output = converted(tmp_path / "fused", tmp_path / "output", BF16)
+    torch.testing.assert_close(tensors_of(output), tensors_of(tmp_path / "split"), rtol=0, atol=0)
 
 
 def test_routing_weights_that_are_not_normalised_are_refused():
