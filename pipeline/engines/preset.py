@@ -190,7 +190,8 @@ def _tuned_keys(folder: str | None, pattern: str) -> list[str]:
     """Of the files that match. Only `*` is special, and stops at a comma or a slash."""
     if not folder:
         return []
-    keys, wanted = [], "[^,/]*".join(map(re.escape, pattern.split("*")))
+    keys: list[str] = []
+    wanted = "[^,/]*".join(map(re.escape, pattern.split("*")))
     for file in Path(folder).rglob("*.json"):
         if re.fullmatch(wanted, str(file.relative_to(folder))):
             keys += read_json(file)

@@ -179,6 +179,7 @@ def terminate_as_timeout_does(process):
 def test_a_stopped_stage_leaves_nothing_behind(launcher, stop, code, status):
     before = launcher.results("bench")
     process = launcher.start(*ENDLESS)
+    next(line for line in process.stdout if "running" in line)  # its MLflow run is open by now
     wait_for(lambda: len(launcher.ranks()) == 2 or process.poll() is not None)
     stop(process, launcher.ranks()[1])
     _, errors = process.communicate(timeout=120)
