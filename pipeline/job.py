@@ -19,7 +19,7 @@ from bringup.pipeline import rebalancing
 from bringup.pipeline.machine import environment, visible_gpus
 from bringup.pipeline.plan import Step
 from bringup.pipeline.setup import Setup
-from bringup.pipeline.stage import Context, Metrics
+from bringup.pipeline.stage import Context
 from bringup.pipeline.store import Manifest, Store, locked
 from bringup.runtime.config import EngineConfig, Progress
 
@@ -118,7 +118,16 @@ class Job:
             metrics = {name: float(value) for name, value in step.stage.run(context).items()}
             precision = {}
             if step.stage.needs == "engine":
-                precision = self._describe(engine(), context, metrics)
+                from bringup.runtime.engine import Engine
+
+                precision = dict.fromkeys(("activations", "kv_cache"), "the server's own")
+                if isinstance(ours := engine(), Engine):
+                    precision = {
+                        "activations": ours.info.activations,
+                        "kv_cache": ours.info.kv_dtype,
+                    }
+                    metrics |= rebalancing.report(ours.rounds, self.setup, context.dir)
+                    ours.rounds.clear()
             seconds = time.monotonic() - start
             step.require_same_files(self.setup, store)
             result.publish(Manifest(metrics, seconds, {}, precision, began, self._machine()))
@@ -129,18 +138,6 @@ class Job:
     def _machine(self) -> dict[str, str]:
         job = {} if self.launcher_pid else {"slurm_job_id": os.environ["SLURM_JOB_ID"]}
         return environment(visible_gpus() if self.setup.device == "cuda" else []) | job
-
-    def _describe(
-        self, engine: "Engine | External", context: Context, metrics: Metrics
-    ) -> dict[str, str]:
-        """The precision in use. Adds the stage's rounds of rebalancing to its metrics."""
-        from bringup.runtime.engine import Engine
-
-        if not isinstance(engine, Engine):
-            return dict.fromkeys(("activations", "kv_cache"), "the server's own")
-        metrics |= rebalancing.report(engine.rounds, self.setup, context.dir)
-        engine.rounds.clear()
-        return {"activations": engine.info.activations, "kv_cache": engine.info.kv_dtype}
 
     def _start_engine(self) -> AbstractContextManager["Engine | External"]:
         from bringup.pipeline.engines.external import connected

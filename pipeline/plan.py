@@ -1,6 +1,6 @@
 """From a config to the steps of a run, each with its key and what is known of it."""
 
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal, cast
 
@@ -9,6 +9,7 @@ from bringup.pipeline.cluster.settings import Cluster
 from bringup.pipeline.code import Code
 from bringup.pipeline.config import Config
 from bringup.pipeline.engines import preset
+from bringup.pipeline.engines.settings import NATIVE
 from bringup.pipeline.machine import Gpu, environment, libraries, visible_gpus
 from bringup.pipeline.scoring.protocol import Scoring
 from bringup.pipeline.setup import Setup
@@ -215,9 +216,8 @@ def _engine(config: Config, setup: Setup) -> EngineConfig:
     model = setup.source
     if isinstance(model.weights, RandomWeights):
         model = replace(model, weights=replace(model.weights, formats=setup.formats))
-    given = asdict(replace(config.engine, device=setup.device))
-    names = {each.name for each in fields(EngineConfig)} & given.keys() - {"model"}
-    settings = {name: given[name] for name in names}
+    engine = replace(config.engine, device=setup.device)
+    settings = {name: getattr(engine, name) for name in NATIVE}
     online = {key: getattr(config.eplb, key) for key in ("layer_updates_per_iter", "window_tokens")}
     nodes = 1 if config.engine.is_url else config.cluster.nodes_for(setup.ranks)
     return EngineConfig(model, setup.ranks, **settings, **online, nodes=nodes)

@@ -20,9 +20,8 @@ from bringup.runtime.models import describe
 
 PATTERNS = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]
 CARRIED = ["*.tiktoken", "LICENSE*", "NOTICE*"]  # into a converted checkpoint
-NESTED = [
-    f"*/{pattern}" for pattern in PATTERNS if pattern != "*.jinja"
-]  # other copies of the model
+# Subfolders hold other copies of the model, but also further chat templates.
+NESTED = [f"*/{pattern}" for pattern in PATTERNS if pattern != "*.jinja"]
 
 
 @dataclass(frozen=True)

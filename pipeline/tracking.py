@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 SMALL_FILE = 2**20
+BULKY = ("model.config", "engine.preset")  # as parameters, they would drown those that vary
 # With these, a saved config runs as it is.
 HYDRA = {"hydra": {"output_subdir": None, "run": {"dir": "."}, "job_logging": {"version": 1}}}
 
@@ -230,10 +231,7 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
     for key, value in settings.items():
         if not isinstance(value, dict):
             yield f"{prefix}{key}", value
-        elif f"{prefix}{key}" not in (
-            "model.config",
-            "engine.preset",
-        ):  # they would drown the settings that vary
+        elif f"{prefix}{key}" not in BULKY:
             yield from _flatten(value, f"{prefix}{key}.")
 
 

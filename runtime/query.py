@@ -87,6 +87,4 @@ class Completion:
     finish: Finish
     prompt_tokens: int
     output_tokens: int
-    scores: tuple[
-        Score, ...
-    ] = ()  # of the prompt's tokens after its first, if asked, then of these
+    scores: tuple[Score, ...] = ()  # as `Token.scores`, joined

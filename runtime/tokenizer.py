@@ -38,9 +38,8 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             # Unlike `encode`, this releases the GIL and tracks no offsets.
-            return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-                0
-            ].ids
+            encode = self.backend.encode_batch_fast
+            return encode([text], add_special_tokens=add_special_tokens)[0].ids
         except (TypeError, UnicodeError):
             raise InputError(f"the text {text[:40]!r} is not valid Unicode") from None
 

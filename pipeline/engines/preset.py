@@ -18,7 +18,7 @@ from jinja2 import StrictUndefined, Template, TemplateError, nodes
 from jinja2.sandbox import SandboxedEnvironment
 
 from bringup.errors import InputError
-from bringup.pipeline.engines.settings import EngineSettings, Preset
+from bringup.pipeline.engines.settings import NATIVE, EngineSettings, Preset
 from bringup.pipeline.machine import visible_gpus
 from bringup.pipeline.redaction import redact
 from bringup.pipeline.setup import Setup
@@ -201,7 +201,7 @@ def _tuned_keys(folder: str | None, pattern: str) -> list[str]:
 def _settings_read(engine: EngineSettings) -> set[str]:
     always = {"name", "device", "max_length", "max_sequences"}
     if engine.is_native:
-        return always | {each.name for each in fields(EngineConfig)} - {"model"}
+        return always | NATIVE
     if engine.is_url:
         return always | {"url", "model", "preset"}
     read = _names_read(engine)

@@ -1,7 +1,7 @@
 """The schema of `conf/engine`."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from bringup.runtime.config import EngineConfig
 
@@ -53,3 +53,9 @@ class EngineSettings:
     @property
     def is_url(self) -> bool:
         return self.name == "url"
+
+
+# The settings that go to our own engine. `model` is in both, with two meanings.
+NATIVE = {f.name for f in fields(EngineSettings)} & {f.name for f in fields(EngineConfig)} - {
+    "model"
+}

@@ -6,7 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from bringup.runtime.query import Completion, Delta
 from bringup.runtime.request import Finish, Score
@@ -14,6 +14,16 @@ from bringup.runtime.tokenizer import Tokenizer
 
 Body = dict[str, Any]
 DONE = "data: [DONE]\n\n"
+
+
+class _Part(NamedTuple):
+    """What one choice carries: a whole completion, or one token of it."""
+
+    prompt: int  # its position in the request
+    text: str
+    tokens: list[int]
+    scores: Sequence[Score]
+    finish: Finish | None
 
 
 class Reply:
@@ -31,27 +41,20 @@ class Reply:
 
     def whole(self, completions: Sequence[Completion]) -> Body:
         choices = [
-            self._choice(index, each.text, each.tokens, each.scores, each.finish)
+            self._choice(_Part(index, each.text, each.tokens, each.scores, each.finish))
             for index, each in enumerate(completions)
         ]
         prompt_tokens = sum(each.prompt_tokens for each in completions)
         return self._body(choices, prompt_tokens, sum(each.output_tokens for each in completions))
 
     def token_event(self, delta: Delta) -> str:
-        choice = self._choice(delta.query, delta.text, [delta.token], delta.scores, delta.finish)
-        return event(self._head | {"choices": [choice]})
+        part = _Part(delta.query, delta.text, [delta.token], delta.scores, delta.finish)
+        return event(self._head | {"choices": [self._choice(part)]})
 
     def usage_event(self, prompt_tokens: int, completion_tokens: int) -> str:
         return event(self._body([], prompt_tokens, completion_tokens))
 
-    def _choice(
-        self,
-        index: int,
-        text: str,
-        tokens: list[int],
-        scores: Sequence[Score],
-        finish: Finish | None,
-    ) -> Body:
+    def _choice(self, part: _Part) -> Body:
         raise NotImplementedError
 
     def _body(self, choices: list[Body], prompt: int, completion: int) -> Body:
@@ -84,14 +87,8 @@ class CompletionReply(Reply):
             f'"logprobs": null, "finish_reason": {finish}}}]}}\n\n'
         )
 
-    def _choice(
-        self,
-        index: int,
-        text: str,
-        tokens: list[int],
-        scores: Sequence[Score],
-        finish: Finish | None,
-    ) -> Body:
+    def _choice(self, part: _Part) -> Body:
+        index, text, tokens, scores, finish = part
         if prompt := self._echoes.pop(index, None):
             text, tokens = self._tokenizer.spell(prompt) + text, prompt + tokens
         logprobs = self._logprobs(index, tokens, scores) if scores else None
@@ -118,14 +115,8 @@ class ChatReply(Reply):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     _begun = False
 
-    def _choice(
-        self,
-        index: int,
-        text: str,
-        tokens: list[int],
-        scores: Sequence[Score],
-        finish: Finish | None,
-    ) -> Body:
+    def _choice(self, part: _Part) -> Body:
+        index, text, tokens, scores, finish = part
         # The role comes with the first token: an event of its own would flatter the TTFT.
         message = {"content": text} if self._begun else {"role": "assistant", "content": text}
         self._begun = True
