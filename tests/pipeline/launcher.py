@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -55,15 +54,15 @@ class Launcher:
         return content.get("stages") or {k: v["stages"] for k, v in content["members"].items()}
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("STARTED_BY") == str(self.folder):
-                    found.append(process)
-        return found
+        """Any of them may end at any time, so read their `info`, which holds what was seen."""
+        found = psutil.process_iter(["environ", "cmdline", "ppid"])
+        return [p for p in found if (p.info["environ"] or {}).get("STARTED_BY") == str(self.folder)]
 
     def ranks(self):
-        return [p for p in self.processes() if "bringup.runtime.worker" in " ".join(p.cmdline())]
+        commands = {p: " ".join(p.info["cmdline"] or ()) for p in self.processes()}
+        found = {p.pid: p for p, command in commands.items() if "bringup.runtime.worker" in command}
+        # Until it execs, a rank's child looks like the rank.
+        return [p for p in found.values() if p.info["ppid"] not in found]
 
     def runs(self):
         """Newest first."""
@@ -85,6 +84,7 @@ def statuses(summary):
 
 def wait_for(condition, seconds=240):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.1)
+    return found

@@ -9,10 +9,12 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 from urllib.request import ProxyHandler, build_opener
 
+import psutil
 import pytest
 
 from tests.pipeline.launcher import LAUNCH, Launcher, statuses, wait_for
@@ -27,7 +29,8 @@ def launcher(tmp_path_factory):
     save_tiny("granite", launcher.checkpoint)
     yield launcher
     for process in launcher.processes():
-        process.kill()
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def test_every_stage_runs_once_and_then_only_what_changed(launcher):
@@ -180,8 +183,8 @@ def test_a_stopped_stage_leaves_nothing_behind(launcher, stop, code, status):
     before = launcher.results("bench")
     process = launcher.start(*ENDLESS)
     next(line for line in process.stdout if "running" in line)  # its MLflow run is open by now
-    wait_for(lambda: len(launcher.ranks()) == 2 or process.poll() is not None)
-    stop(process, launcher.ranks()[1])
+    (rank,) = wait_for(lambda: launcher.ranks()[1:])
+    stop(process, rank)
     _, errors = process.communicate(timeout=120)
     assert process.returncode == code, errors
     assert "Traceback" not in errors

@@ -64,10 +64,9 @@ def release(cluster):
 
 def rank_on(launcher, node):
     def find():
-        return [rank for rank in launcher.ranks() if rank.environ()["SLURM_PROCID"] == str(node)]
+        return [r for r in launcher.ranks() if r.info["environ"]["SLURM_PROCID"] == str(node)]
 
-    wait_for(find)
-    return find()[0]
+    return wait_for(find)[0]
 
 
 def test_a_sweep_outlives_its_launcher_an_edit_and_a_preemption(cluster, launcher):
