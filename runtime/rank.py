@@ -45,7 +45,7 @@ class Rank:
         nccl = device.type == "cuda" and not config.share_gpu  # it refuses two ranks on one GPU
         self._group = Group(index, config.ranks, rendezvous, nccl, one_node=config.nodes == 1)
         max_length = min(config.max_length, config.model.architecture.max_length)
-        build = _builder(config, index, device, max_length)
+        build = builder(config, index, device, max_length)
         self.model, self._exchange = Model(build, progress), build.exchange
         # Ranks may share memory, so all load, and free what they can, before any measures it.
         torch.cuda.empty_cache()
@@ -148,7 +148,7 @@ def _claim_device(config: EngineConfig, index: int) -> torch.device:
     return torch.device("cpu")
 
 
-def _builder(config: EngineConfig, index: int, device: torch.device, max_length: int) -> Builder:
+def builder(config: EngineConfig, index: int, device: torch.device, max_length: int) -> Builder:
     model = config.model.architecture
     placement = config.placement or Placement.in_order(
         model.layers, model.moe.experts, config.ranks
