@@ -121,7 +121,7 @@ def main() -> None:
         dist.init_process_group("gloo")
     ranks, load = args.virtual_ranks or dist.get_world_size(), None
     if args.load:
-        load = torch.from_numpy(read_halves(args.load, args.layers, args.experts).sum(0)[0])
+        load = torch.from_numpy(read_halves(args.load, range(args.layers), args.experts).sum(0)[0])
     torch.manual_seed(rank)
     torch.set_default_device("cuda")
     say = print if rank == 0 else lambda line: None

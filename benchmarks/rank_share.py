@@ -46,7 +46,7 @@ TOKENS = 32, 128, 512, 2048, 4096, 8192, 32768  # of all ranks
 
 def step(sizes: Architecture, weights: Weights, ranks: int) -> None:
     slots = default_slots(sizes.moe.experts, ranks, spares=True)
-    placement = plan(np.ones((sizes.layers, sizes.moe.experts)), slots, ranks)
+    placement = plan(np.ones((len(sizes.moe_layers), sizes.moe.experts)), slots, ranks)
     link = loopback(Sizes(8192, ranks, slots // ranks, sizes.moe.top_k, sizes.hidden_size), "cuda")
     build = Builder(sizes, weights, OPS, OneSided(placement, 0, link), GPU, DTYPE, 1024, True)
     before = torch.cuda.memory_allocated()
@@ -56,7 +56,7 @@ def step(sizes: Architecture, weights: Weights, ranks: int) -> None:
     parts = before, loaded - before, torch.cuda.memory_allocated() - loaded
     print("GiB: mailbox {:.2f}, weights {:.2f}, caches {:.2f}".format(*(n / 2**30 for n in parts)))
 
-    rng, moes = np.random.default_rng(0), [block.moe for block in model.blocks]
+    rng, moes = np.random.default_rng(0), model.moes
     for count in SEQUENCES:
         scheduler = Scheduler(capacity, 2048)
         for number in range(count):
@@ -70,7 +70,7 @@ def step(sizes: Architecture, weights: Weights, ranks: int) -> None:
         calls = [
             partial(runner.forward, runner.encode(p, shape).cuda(), shape, shape) for p in plans
         ]
-        counting, active = microseconds(calls, replays=3), int(calls[0]()[0]) / sizes.layers
+        counting, active = microseconds(calls, replays=3), int(calls[0]()[0]) / len(moes)
         routers = [moe.router for moe in moes]
         for moe in moes:
             moe.router = moe.router._replace(load=None)

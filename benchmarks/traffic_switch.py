@@ -45,7 +45,7 @@ def main() -> None:
     config = EngineConfig(
         ModelSource(model, folder),
         args.ranks,
-        placement=plan(np.ones((model.layers, model.moe.experts)), slots, args.ranks),
+        placement=plan(np.ones((len(model.moe_layers), model.moe.experts)), slots, args.ranks),
         layer_updates_per_iter=2,
         window_tokens=args.window,
         max_step_tokens=PROMPT_TOKENS,

@@ -39,7 +39,7 @@ class Ops:
     linear: Linear
     linear_terms: Callable[[Rows, Packed], Terms]
     add_norm: Callable[[Tensor, Sequence[Terms], Norm], tuple[Tensor, Rows]]
-    attention: Callable[[Tensor, Heads, KvCache, Batch], Rows]
+    attention: Callable[[Tensor, Heads, KvCache, Batch, Tensor | None], Rows]
     delta_net: Callable[[Tensor, Tensor, DeltaWeights, DeltaState, Batch], Rows]
     route: Callable[[Rows, Router, Batch], tuple[Routes, Tensor]]
     experts: Callable[[Rows, Routes, Experts], Terms]

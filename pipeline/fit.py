@@ -111,8 +111,9 @@ def _memory(plan: Plan) -> str | None:
     counts = [2**power for power in range(7)] if plan.gpus else [1]
     if ranks := next((n for n in counts if fits(replace(setup, ranks=n))), None):
         options.append(f"ranks={ranks}" + f" on {ranks} such GPUs" * bool(plan.gpus))
-    depths = range(1, setup.architecture.layers)
-    if layers := bisect_left(depths, True, key=lambda count: not fits(cut(count))):
+    depths = setup.architecture.moe_layers[1:]
+    if fitting := bisect_left(depths, True, key=lambda count: not fits(cut(count))):
+        layers = depths[fitting - 1]
         options.append(f"model.weights=random model.layers={layers} ranks={ranks_here}")
     where = "on each GPU, which has" if plan.gpus else "on CPU, and there are"
     return (

@@ -27,6 +27,7 @@ class Weight:
     shape: tuple[int, ...]
     kind: Kind
     fused: FusedRows | None = None
+    absorbed: bool = False  # folded into its neighbours: held in 16 bits, and never given its input
 
 
 class Yarn(NamedTuple):
@@ -80,6 +81,45 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """Attention whose heads all expand their keys and values from one cached vector."""
+
+    heads: int
+    query_rank: int
+    latent_size: int
+    plain_size: int  # the channels of a query or key that are not rotated
+    rotary_size: int  # the rest, in adjacent pairs. This part of a key is cached too, and shared
+    value_size: int
+    rope_theta: float
+    scale: float
+    yarn: Yarn | None = None
+
+    def __post_init__(self) -> None:
+        if self.rotary_size % 2:
+            raise InputError(f"cannot rotate {self.rotary_size} head channels in pairs")
+
+    @property
+    def cached_sizes(self) -> tuple[int, int]:
+        return self.rotary_size, self.latent_size
+
+    def weights(self, layer: str, hidden: int) -> dict[str, Weight]:
+        at, rank, latent = f"{layer}.self_attn", self.query_rank, self.latent_size
+        queries = self.heads * (self.plain_size + self.rotary_size), rank
+        cached = latent + self.rotary_size, hidden
+        expanded = self.heads * (self.plain_size + self.value_size), latent
+        out = hidden, self.heads * self.value_size
+        return {
+            "q_down": Weight(f"{at}.q_a_proj.weight", (rank, hidden), "projection"),
+            "q_norm": Weight(f"{at}.q_a_layernorm.weight", (rank,), "norm"),
+            "q_up": Weight(f"{at}.q_b_proj.weight", queries, "projection"),
+            "kv_down": Weight(f"{at}.kv_a_proj_with_mqa.weight", cached, "projection"),
+            "kv_norm": Weight(f"{at}.kv_a_layernorm.weight", (latent,), "norm"),
+            "kv_up": Weight(f"{at}.kv_b_proj.weight", expanded, "projection", absorbed=True),
+            "out": Weight(f"{at}.o_proj.weight", out, "projection"),
+        }
+
+
+@dataclass(frozen=True)
 class DeltaNetSpec:
     key_heads: int
     value_heads: int
@@ -113,6 +153,9 @@ class DeltaNetSpec:
         }
 
 
+Mixer = AttentionSpec | LatentSpec | DeltaNetSpec
+
+
 class ExpertWeights(NamedTuple):
     gate: Weight
     up: Weight
@@ -134,7 +177,16 @@ class MoeNames:
     # As gpt-oss does: always fused, gate's and up's rows in turns, and MXFP4 as `_blocks`.
     interleaved: bool = False
     shared: str = "mlp.shared_expert.{matrix}.weight"
-    shared_gate: str = "mlp.shared_expert_gate.weight"
+    shared_gate: str | None = "mlp.shared_expert_gate.weight"
+    dense: str = "mlp.{matrix}.weight"  # in a layer without experts
+
+
+class ExpertGroups(NamedTuple):
+    """Routing by sigmoid scores, among the best groups, as `kernels.route.Groups`."""
+
+    total: int
+    kept: int
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -146,10 +198,18 @@ class MoeSpec:
     names: MoeNames = MoeNames()
     biased: bool = False  # the router, and the routed experts
     clamp: tuple[float, float] | None = None  # SwiGLU's alpha and limit, as `kernels.experts.Clamp`
+    groups: ExpertGroups | None = None  # or else weights are the softmax of the top k
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise InputError(f"a token cannot choose {self.top_k} of {self.experts} experts")
+        if self.groups:
+            total, kept, _ = self.groups
+            size = self.experts // total
+            if self.experts % total or size < 2:
+                raise InputError(f"{self.experts} experts do not make {total} groups of 2 or more")
+            if not self.top_k <= kept * size <= self.experts:
+                raise InputError(f"cannot choose {self.top_k} experts in {kept} of {total} groups")
 
     def weights(self, layer: str, hidden: int) -> dict[str, Weight]:
         """All but the routed experts' matrices."""
@@ -161,17 +221,20 @@ class MoeSpec:
                 ("down_bias", self.names.fused_down, hidden),
             ):
                 weights[role] = Weight(f"{layer}.{name}_bias", (self.experts, size), "bias")
+        if self.groups:
+            name = weights["router"].name.removesuffix("weight") + "e_score_correction_bias"
+            weights["choice_bias"] = Weight(name, (self.experts,), "bias")
         if self.shared_width:
-            weights["shared_gate"] = Weight(
-                f"{layer}.{self.names.shared_gate}", (1, hidden), "gate"
-            )
-            shapes = _mlp_shapes(hidden, self.shared_width)
-            for role, matrix, shape in zip(
-                ExpertWeights._fields, self.names.matrices, shapes, strict=True
-            ):
-                name = f"{layer}.{self.names.shared.format(matrix=matrix)}"
-                weights[role] = Weight(name, shape, "projection")
+            if gate := self.names.shared_gate:
+                weights["shared_gate"] = Weight(f"{layer}.{gate}", (1, hidden), "gate")
+            weights |= self.mlp(layer, self.names.shared, hidden, self.shared_width)._asdict()
         return weights
+
+    def mlp(self, layer: str, pattern: str, hidden: int, width: int) -> ExpertWeights:
+        """One that every token goes through."""
+        names = (f"{layer}.{pattern.format(matrix=matrix)}" for matrix in self.names.matrices)
+        parts = zip(names, _mlp_shapes(hidden, width), strict=True)
+        return ExpertWeights(*(Weight(name, shape, "projection") for name, shape in parts))
 
     def expert(self, layer: str, hidden: int, expert: int) -> ExpertWeights:
         gate_up, down = f"{layer}.{self.names.fused_gate_up}", f"{layer}.{self.names.fused_down}"
@@ -203,7 +266,7 @@ class Architecture:
     vocab_size: int
     hidden_size: int
     max_length: int
-    mixers: tuple[AttentionSpec | DeltaNetSpec, ...]  # one a layer
+    mixers: tuple[Mixer, ...]  # one a layer
     moe: MoeSpec
     norm_eps: float
     norm_offset: float = 0.0  # norms multiply by this plus their weight
@@ -213,11 +276,22 @@ class Architecture:
     tied_head: bool = False
     aliases: tuple[tuple[str, str], ...] = ()  # a piece of a name in some checkpoints, and ours
     unused: tuple[str, ...] = ()  # prefixes of tensors that text generation does not need
-    draft_layers: tuple[tuple[str, AttentionSpec], ...] = ()  # MTP, by name: converted, never run
+    draft_layers: tuple[tuple[str, Mixer], ...] = ()  # MTP, by name: converted, never run
+    dense_layers: int = 0  # the first ones have one MLP in place of experts
+    dense_width: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.moe_layers:
+            raise InputError(f"the first {self.layers} layers have no experts; keep more of them")
 
     @property
     def layers(self) -> int:
         return len(self.mixers)
+
+    @property
+    def moe_layers(self) -> range:
+        """Loads and placements have a row for each of these."""
+        return range(self.dense_layers, self.layers)
 
     def first_layers(self, count: int) -> "Architecture":
         if not 1 <= count <= self.layers:
@@ -247,20 +321,31 @@ class Architecture:
         """Before the mixer, and before the experts."""
         return self._norms(self.layer_name(layer))
 
+    def dense_mlp(self, layer: int) -> ExpertWeights:
+        at = self.layer_name(layer)
+        return self.moe.mlp(at, self.moe.names.dense, self.hidden_size, self.dense_width)
+
     def weights(self, experts: Sequence[int] | None = None) -> Iterator[Weight]:
         """Every weight of the text model, with all routed experts or only the given ones."""
         yield from self.outer_weights().values()
         for layer, mixer in enumerate(self.mixers):
-            yield from self.layer_weights(self.layer_name(layer), mixer, experts)
+            if layer in self.moe_layers:
+                yield from self.layer_weights(self.layer_name(layer), mixer, experts)
+            else:
+                yield from self._mixer_weights(self.layer_name(layer), mixer)
+                yield from self.dense_mlp(layer)
 
     def layer_weights(
-        self, at: str, mixer: AttentionSpec | DeltaNetSpec, experts: Sequence[int] | None = None
+        self, at: str, mixer: Mixer, experts: Sequence[int] | None = None
     ) -> Iterator[Weight]:
-        yield from self._norms(at)
-        yield from mixer.weights(at, self.hidden_size).values()
+        """Of a layer that has experts."""
+        yield from self._mixer_weights(at, mixer)
         yield from self.moe.weights(at, self.hidden_size).values()
         for expert in range(self.moe.experts) if experts is None else experts:
             yield from self.moe.expert(at, self.hidden_size, expert)
+
+    def _mixer_weights(self, at: str, mixer: Mixer) -> tuple[Weight, ...]:
+        return *self._norms(at), *mixer.weights(at, self.hidden_size).values()
 
     def _norms(self, at: str) -> tuple[Weight, Weight]:
         return (

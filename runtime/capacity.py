@@ -2,7 +2,7 @@
 
 from bringup.errors import InputError
 from bringup.kernels.sizes import JOURNAL, PAGE
-from bringup.runtime.architecture import AttentionSpec, DeltaNetSpec
+from bringup.runtime.architecture import AttentionSpec, DeltaNetSpec, LatentSpec
 from bringup.runtime.cache import Capacity
 from bringup.runtime.config import EngineConfig
 
@@ -34,6 +34,8 @@ def cache_bytes(config: EngineConfig) -> tuple[int, int]:
         match spec:
             case AttentionSpec(kv_heads=heads, head_size=size):
                 page += 2 * heads * PAGE * size * item
+            case LatentSpec(cached_sizes=sizes):
+                page += PAGE * sum(sizes) * item
             case DeltaNetSpec(value_heads=heads, head_size=size):
                 journal = JOURNAL * (size * (item + 4) + 4)
                 slot += spec.conv_width * spec.channels * item + heads * (4 * size * size + journal)
@@ -43,8 +45,11 @@ def cache_bytes(config: EngineConfig) -> tuple[int, int]:
 def step_bytes(config: EngineConfig) -> int:
     """A step's largest tensors are the experts' outputs, and a dozen more of the hidden size."""
     sizes = config.model.architecture
-    step = config.max_step_tokens * (config.ranks * sizes.moe.top_k + 12) * sizes.hidden_size
-    return 2 * step * _item_bytes(config)
+    row = (config.ranks * sizes.moe.top_k + 12) * sizes.hidden_size
+    for spec in set(sizes.mixers):
+        if isinstance(spec, LatentSpec):  # or these queries and results
+            row = max(row, 2 * spec.heads * sum(spec.cached_sizes))
+    return 2 * config.max_step_tokens * row * _item_bytes(config)
 
 
 def _item_bytes(config: EngineConfig) -> int:

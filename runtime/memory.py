@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from bringup.runtime.architecture import Architecture, Weight
-from bringup.runtime.checkpoint.layouts import FP8_BLOCK, LAYOUTS, as_written
+from bringup.runtime.checkpoint.layouts import FP8_BLOCK, LAYOUTS, as_written, format_of
 
 
 def weight_bytes(
@@ -40,11 +40,11 @@ def _total(architecture: Architecture, experts: int, size: Callable[[Weight], in
 
 
 def _stored(weight: Weight, formats: Mapping[str, str]) -> int:
-    return as_written(weight.name, weight.shape, formats.get(weight.kind, "bf16")).size
+    return as_written(weight.name, weight.shape, format_of(weight, formats)).size
 
 
 def _held(weight: Weight, formats: Mapping[str, str]) -> int:
-    format = LAYOUTS[formats.get(weight.kind, "bf16")].held_as
+    format = "bf16" if weight.absorbed else LAYOUTS[format_of(weight, formats)].held_as
     shape = weight.shape
     if weight.kind == "expert":  # padded to whole tiles
         shape = tuple(size + -size % FP8_BLOCK[0] for size in shape)

@@ -12,6 +12,7 @@ from bringup.runtime.cache import Capacity
 from bringup.runtime.config import Progress
 from bringup.runtime.layers.block import Block, Stream
 from bringup.runtime.layers.builder import Builder
+from bringup.runtime.layers.moe import Moe
 
 Caches = Sequence[Sequence[Tensor]]  # one a layer
 
@@ -40,6 +41,7 @@ class Model:
             beacon.enter(f"loading layer {layer}")
             self.blocks.append(Block(layer, build))
             progress(layer + 1, model.layers)
+        self.moes = [block.moe for block in self.blocks if isinstance(block.moe, Moe)]
 
     @property
     def rounds_to(self) -> str | None:
@@ -64,6 +66,6 @@ class Model:
 
     def active_slots(self) -> Tensor:
         """How many of this rank's slots got a token in the latest batch, summed over layers."""
-        served = torch.stack([block.moe.served.flatten() for block in self.blocks])
+        served = torch.stack([moe.served.flatten() for moe in self.moes])
         hit = served.new_zeros(len(served), self.slots + 2)  # the two ends catch other ranks' slots
         return hit.scatter_(1, served.clamp(-1, self.slots).long() + 1, 1)[:, 1:-1].sum()

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from bringup.kernels.all_to_all import Sizes
 from bringup.kernels.ops import REFERENCE, Ops
 from bringup.kernels.sizes import PAGE
 from bringup.kernels.stored_scales import STORED_SCALES
-from bringup.kernels.table import Table
+from bringup.kernels.table import Choice
 from bringup.runtime import beacon
 from bringup.runtime.cache import Capacity
 from bringup.runtime.capacity import fit_capacity
@@ -67,7 +67,7 @@ class Rank:
             )
         else:
             self._runner = Runner(self.model, capacity, max_length)
-        moes = [block.moe for block in self.model.blocks]
+        moes = self.model.moes
         self._rebalancer = Rebalancer(moes, config, self._group) if build.counts_load else None
         self._lead = int(on_triton)  # steps that the host may be ahead of the device
         self._in_flight: deque[_InFlight] = deque()
@@ -79,9 +79,7 @@ class Rank:
             exchange=self._exchange.name if config.ranks > 1 else "none",
             activations=self.model.rounds_to or config.dtype,
             kv_dtype=config.dtype,
-            launch_table=str(
-                config.launch_table if on_triton and config.launch_table else "defaults"
-            ),
+            launch_table=_tables(config.launch_table).report() if on_triton else "defaults",
             max_length=min(max_length, capacity.pages * PAGE),
             cache_tokens=capacity.pages * PAGE,
         )
@@ -133,7 +131,7 @@ class Rank:
         self._exchange.check()
         if step.decode_only:
             steps, active = self._activity
-            self._activity = ExpertActivity(steps + len(self.model.blocks), active + active_slots)
+            self._activity = ExpertActivity(steps + len(self.model.moes), active + active_slots)
         return self._scheduler.settle(step.sampled, token_ids[: len(step.sampled)])
 
 
@@ -151,7 +149,7 @@ def _claim_device(config: EngineConfig, index: int) -> torch.device:
 def builder(config: EngineConfig, index: int, device: torch.device, max_length: int) -> Builder:
     model = config.model.architecture
     placement = config.placement or Placement.in_order(
-        model.layers, model.moe.experts, config.ranks
+        len(model.moe_layers), model.moe.experts, config.ranks
     )
     ops = _choose_ops(config)
     return Builder(
@@ -186,4 +184,12 @@ def _choose_ops(config: EngineConfig) -> Ops:
         return REFERENCE
     from bringup.kernels.gpu_ops import gpu_ops  # Triton is not installed everywhere
 
-    return gpu_ops(Table.load(config.launch_table) if config.launch_table else Table())
+    return gpu_ops(_tables(config.launch_table).table)
+
+
+@cache
+def _tables(wanted: str) -> Choice:
+    """One for the process, which notes the settings that the ops take from it."""
+    from bringup.kernels.launch import TRITON
+
+    return Choice(wanted, torch.cuda.get_device_name(), TRITON)

@@ -15,6 +15,7 @@ from bringup.runtime.config import ModelSource, Progress
 from bringup.runtime.eplb.placement import Placement
 from bringup.runtime.layers.block import Block
 from bringup.runtime.layers.builder import Builder
+from bringup.runtime.layers.moe import Moe
 from bringup.runtime.model import Embedding
 from bringup.runtime.parallel.exchange import Exchange
 from bringup.runtime.walk import Walk
@@ -55,8 +56,9 @@ def record(
         cache = walk.cache(block)
         for index, step in enumerate(walk.steps):
             streams[index] = block(streams[index], cache, step.batch)
-            served = block.moe.served.cpu().numpy()  # [rows, top_k]
-            np.add.at(halves[:, layer], (step.prompts[:, None] % 2, served), 1)
+            if isinstance(block.moe, Moe):
+                served = block.moe.served.cpu().numpy()  # [rows, top_k]
+                np.add.at(halves[:, layer], (step.prompts[:, None] % 2, served), 1)
         del block, cache
         progress(layer + 1, sizes.layers)
     return Recording(halves, observer.ranges())

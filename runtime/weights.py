@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bringup.kernels.formats import FORMATS, Matrix
 from bringup.runtime.architecture import Weight
-from bringup.runtime.checkpoint.layouts import LAYOUTS
+from bringup.runtime.checkpoint.layouts import LAYOUTS, format_of
 from bringup.runtime.checkpoint.reader import Checkpoint
 from bringup.runtime.config import ModelSource, RandomWeights
 
@@ -43,7 +43,7 @@ class _Seeded:
         return values.normal_(*self._moments(weight), generator=self._generator)
 
     def matrix(self, weight: Weight) -> Matrix:
-        layout = LAYOUTS[self._recipe.formats.get(weight.kind, "bf16")]
+        layout = LAYOUTS[format_of(weight, self._recipe.formats)]
         return FORMATS[layout.held_as].quantize(self.tensor(weight))
 
     def _moments(self, weight: Weight) -> tuple[float, float]:

@@ -105,7 +105,36 @@ def gpt_oss_config(**sizes):
     return transformers.GptOssConfig(**settings | sizes)
 
 
+def deepseek_v3_config(**sizes):
+    """The cached vector ends in a partial FP8 block, as the real one does."""
+    yarn = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 128}
+    settings = {
+        "vocab_size": END + 1,
+        "hidden_size": 128,
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 128,
+        "qk_nope_head_dim": 48,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+        "intermediate_size": 256,
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "max_position_embeddings": 5120,
+        "rope_parameters": yarn | {"rope_theta": 10000.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+        "eos_token_id": END,
+    }
+    return transformers.DeepseekV3Config(**settings | sizes)
+
+
 FAMILIES = {
+    "deepseek_v3": (transformers.DeepseekV3ForCausalLM, deepseek_v3_config),
     "gpt_oss": (transformers.GptOssForCausalLM, gpt_oss_config),
     "granite": (transformers.GraniteMoeForCausalLM, granite_config),
     "qwen3": (transformers.Qwen3MoeForCausalLM, qwen3_config),
@@ -113,13 +142,20 @@ FAMILIES = {
 }
 
 
+def weights_of(model):
+    buffers = {name: b for name, b in model.named_buffers() if name.endswith("correction_bias")}
+    return dict(model.named_parameters()) | buffers
+
+
 @torch.no_grad()
 def randomize(model):
     """Initial values hide mistakes: a norm weight of 0 or 1 passes under either convention."""
     torch.manual_seed(0)
-    for name, weight in model.named_parameters():
+    for name, weight in weights_of(model).items():
         if name.endswith("A_log"):
             weight.uniform_(-5, 0)  # slow decay in some heads, so that old state matters
+        elif name.endswith("correction_bias"):
+            weight.normal_(std=0.1)
         elif weight.ndim == 1 or name.endswith("_bias"):
             weight.add_(torch.randn_like(weight), alpha=0.3)
         else:

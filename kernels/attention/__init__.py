@@ -22,4 +22,4 @@ class Heads:
 
 class KvCache(NamedTuple):
     keys: Tensor  # [KV heads, pages, PAGE, head size]
-    values: Tensor
+    values: Tensor  # [KV heads, pages, PAGE, value size]

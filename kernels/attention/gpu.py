@@ -1,3 +1,5 @@
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -17,20 +19,23 @@ PAGE = tl.constexpr(cache_sizes.PAGE)
 _DECODE_PROGRAMS = 512  # sequences are split along their length until there are about this many
 _MAX_SPLITS = tl.constexpr(64)
 _PREFILL_TILE = 128  # tokens x query heads of one KV head
+_LATENT_TILE = 32  # the same where values are latent, and so wide that more would spill
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
+def attention(
+    qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch, latent: Tensor | None = None
+) -> Rows:
     rows, decodes = len(qkv), len(batch.ages)
     kv_heads, page_count, _, size = cache.keys.shape
-    group = heads.count // kv_heads
+    group, value_size = heads.count // kv_heads, cache.values.shape[3]
     block_group = triton.next_power_of_2(group)
-    sizes = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size}
+    sizes = {"KV_HEADS": kv_heads, "GROUP": group, "VALUE": value_size}
     paged = (*cache, page_count, batch.pages, batch.pages.stride(0))
     queries = qkv.new_empty(rows, heads.count * size)
     # The prefill kernel has no registers to spare for quantising.
-    with_fp8 = heads.fp8_output and size % tiles.GROUP.value == 0 and not len(batch.chunks)
-    out = empty_rows(rows, heads.count * size, qkv, with_fp8)
+    with_fp8 = heads.fp8_output and value_size % tiles.GROUP.value == 0 and not len(batch.chunks)
+    out = empty_rows(rows, heads.count * value_size, qkv, with_fp8)
     gates = qkv if heads.gated else None
     scale = heads.scale * _LOG2_E.value
 
@@ -47,20 +52,29 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         q_norm and q_norm.weight,
         k_norm and k_norm.weight,
         q_norm.eps if q_norm else 0.0,
+        SIZE=size,
         GATED=heads.gated,
         PAIRS=heads.rotary.shape[2],
         BLOCK_GROUP=block_group,
         **sizes,
     )
 
+    tile, wide = _PREFILL_TILE, max(size, value_size) > 128
+    if latent is not None:  # each tile of queries takes the one KV head for a head of its own
+        tile = _LATENT_TILE
+        group = block_group = math.gcd(group, tile)
+        kv_heads, paged = heads.count // group, (*cache, 0, *paged[3:])
+        sizes |= {"KV_HEADS": kv_heads, "GROUP": group}
+
     most = min(triton.cdiv(heads.window or 2**31, cache_sizes.PAGE), _MAX_SPLITS.value)
     splits = min(triton.cdiv(_DECODE_PROGRAMS, max(decodes, 1) * kv_heads), most)
-    partial = qkv.new_empty(decodes, heads.count, splits, size, dtype=torch.float32)
+    partial = qkv.new_empty(decodes, heads.count, splits, value_size, dtype=torch.float32)
     log_sums = partial.new_empty(decodes, heads.count, splits)
     launch(
         _decode,
         (decodes, kv_heads, splits),
         queries,
+        latent,
         *paged,
         batch.slots,
         batch.positions,
@@ -68,9 +82,11 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         partial,
         log_sums,
         scale,
+        SIZE=size,
         WINDOW=heads.window,
         BLOCK_GROUP=max(block_group, 16),
-        BLOCK_KEYS=32 if size > 128 else 64,
+        BLOCK_KEYS=32 if wide else 64,
+        num_warps=4 if latent is None else 8,
         num_stages=4,
         **sizes,
     )
@@ -85,25 +101,28 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         *out,
         splits,
         BLOCK_SPLITS=4 if splits <= 4 else _MAX_SPLITS.value,
+        num_warps=4 if latent is None else 8,
         **sizes,
     )
 
-    tokens = min(max(_PREFILL_TILE // block_group, 1), layout.CHUNK)
+    tokens = min(max(tile // block_group, 1), layout.CHUNK)
     launch(
         _prefill,
         (layout.CHUNK // tokens * kv_heads, len(batch.chunks)),
         queries,
+        latent,
         *paged,
         batch.chunks,
         heads.sinks,
         gates,
         out.values,
         scale,
+        SIZE=size,
         WINDOW=heads.window,
         TOKENS=tokens,
         BLOCK_GROUP=block_group,
         num_warps=8,
-        num_stages=2 if size > 128 else 3,
+        num_stages=2 if wide else 3,
         **sizes,
     )
     return out
@@ -113,8 +132,8 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
 def _prepare(
     Qkv, Queries, Keys, Values, page_count, Pages, table_width, Slots, Positions,
     Rotary, QNorm, KNorm, eps,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, GATED: tl.constexpr,
-    PAIRS: tl.constexpr, BLOCK_GROUP: tl.constexpr, PDL: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
+    GATED: tl.constexpr, PAIRS: tl.constexpr, BLOCK_GROUP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Normalises and rotates one row's queries and key, and caches its key and value."""
     await_inputs(PDL)
@@ -124,18 +143,19 @@ def _prepare(
         return
     page = tl.load(Pages + slot * table_width + position // PAGE)
     STRIDE: tl.constexpr = SIZE * (2 if GATED else 1)
-    source = Qkv + row * KV_HEADS * (GROUP * STRIDE + 2 * SIZE)
+    source = Qkv + row * KV_HEADS * (GROUP * STRIDE + SIZE + VALUE)
     rotary, dims = Rotary + position * 2 * PAIRS, tl.arange(0, SIZE)[None, :]
     heads = kv_head * GROUP + tl.minimum(tl.arange(0, BLOCK_GROUP), GROUP - 1)[:, None]
     key = source + KV_HEADS * GROUP * STRIDE + kv_head * SIZE
 
     q = _rotated(source + heads * STRIDE, dims, QNorm, eps, rotary, PAIRS)
     k = _rotated(key, dims, KNorm, eps, rotary, PAIRS)
-    v = tl.load(key + KV_HEADS * SIZE + dims)
+    channels = tl.arange(0, VALUE)[None, :]
+    v = tl.load(source + KV_HEADS * (GROUP * STRIDE + SIZE) + kv_head * VALUE + channels)
     tl.store(Queries + (row * KV_HEADS * GROUP + heads) * SIZE + dims, q)
-    at = ((kv_head.to(tl.int64) * page_count + page) * PAGE + position % PAGE) * SIZE + dims
-    tl.store(Keys + at, k)
-    tl.store(Values + at, v)
+    place = (kv_head.to(tl.int64) * page_count + page) * PAGE + position % PAGE
+    tl.store(Keys + place * SIZE + dims, k)
+    tl.store(Values + place * VALUE + channels, v)
 
 
 @triton.jit
@@ -154,24 +174,39 @@ def _rotated(heads, dims, Norm, eps, rotary, PAIRS: tl.constexpr):
 
 
 @triton.jit
+def _queries(Queries, Latent, heads, live, SIZE: tl.constexpr, VALUE: tl.constexpr):
+    """Of [n, 1] heads: [n, SIZE] for the keys, and if there are any, [n, VALUE] for the values."""
+    q = (tl.load(Queries + heads * SIZE + tl.arange(0, SIZE), live, 0.0),)
+    if Latent is not None:
+        q = (q[0], tl.load(Latent + heads * VALUE + tl.arange(0, VALUE), live, 0.0))
+    return q
+
+
+@triton.jit
 def _attend(
     state, q, positions, keys, values, pages, start, end, scale,
     BLOCK_KEYS: tl.constexpr, MASKED: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax in base 2 of queries [n, SIZE] over one head's keys from `start` to `end`."""
+    """Online softmax in base 2 of `_queries` over one head's keys from `start` to `end`."""
     out, highest, total = state
-    SIZE: tl.constexpr = q.shape[1]
+    SIZE: tl.constexpr = q[0].shape[1]
+    VALUE: tl.constexpr = out.shape[1]
     offsets = tl.arange(0, BLOCK_KEYS)
-    tile = offsets[:, None] * SIZE + tl.arange(0, SIZE)
+    key_tile = offsets[:, None] * SIZE + tl.arange(0, SIZE)
+    value_tile = offsets[:, None] * VALUE + tl.arange(0, VALUE)
     for first in range(start, end, BLOCK_KEYS):
         page = tl.load(pages + first // PAGE).to(tl.int64)
-        at = (page * PAGE + first - first // PAGE * PAGE) * SIZE + tile
+        place = page * PAGE + first - first // PAGE * PAGE
+        key_at, value_at = place * SIZE + key_tile, place * VALUE + value_tile
         if MASKED:  # what lies past the end was never written, and may be NaN
             live = (first + offsets < end)[:, None]
-            k, v = tl.load(keys + at, live, 0.0), tl.load(values + at, live, 0.0)
+            k, v = tl.load(keys + key_at, live, 0.0), tl.load(values + value_at, live, 0.0)
         else:
-            k, v = tl.load(keys + at), tl.load(values + at)
-        scores = tl.dot(q, tl.trans(k)) * scale
+            k, v = tl.load(keys + key_at), tl.load(values + value_at)
+        scores = tl.dot(q[0], tl.trans(k))
+        if len(q) == 2:
+            scores = tl.dot(q[1], tl.trans(v), scores)
+        scores *= scale
         if MASKED:
             scores = tl.where(first + offsets <= positions, scores, -float("inf"))
         if WINDOW is not None:
@@ -193,9 +228,9 @@ def _window_start(position, WINDOW: tl.constexpr, BLOCK_KEYS: tl.constexpr):
 
 
 @triton.jit
-def _no_keys_yet(q):
-    lowest = tl.full((q.shape[0],), -1e30, tl.float32)
-    return tl.zeros(q.shape, tl.float32), lowest, tl.zeros((q.shape[0],), tl.float32)
+def _no_keys_yet(QUERIES: tl.constexpr, VALUE: tl.constexpr):
+    lowest = tl.full((QUERIES,), -1e30, tl.float32)
+    return tl.zeros((QUERIES, VALUE), tl.float32), lowest, tl.zeros((QUERIES,), tl.float32)
 
 
 @triton.jit
@@ -212,10 +247,10 @@ def _store_gated(
 
 @triton.jit(do_not_specialize=["page_count", "table_width"])
 def _decode(
-    Queries, Keys, Values, page_count, Pages, table_width, Slots, Positions, Ages,
+    Queries, Latent, Keys, Values, page_count, Pages, table_width, Slots, Positions, Ages,
     Partial, LogSums, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
+    WINDOW: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """All the queries of one KV head, over one split of the sequence."""
     await_inputs(PDL)
@@ -223,47 +258,48 @@ def _decode(
     slot, position = tl.load(Slots + row), tl.load(Positions + row)
     if tl.load(Ages + row) < 0:
         return
-    members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, SIZE)
+    members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, VALUE)
     heads, live = (row * KV_HEADS + kv_head) * GROUP + members, members < GROUP
-    q = tl.load(Queries + heads[:, None] * SIZE + dims, live[:, None], 0.0)
+    q = _queries(Queries, Latent, heads[:, None], live[:, None], SIZE, VALUE)
     start = _window_start(position, WINDOW, BLOCK_KEYS)
     share = tl.cdiv(position + 1 - start, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
     start += split * share
-    store = kv_head.to(tl.int64) * page_count * PAGE * SIZE
+    store = kv_head.to(tl.int64) * page_count * PAGE
+    keys, values, pages = Keys + store * SIZE, Values + store * VALUE, Pages + slot * table_width
     out, highest, total = _attend(
-        _no_keys_yet(q), q, position, Keys + store, Values + store, Pages + slot * table_width,
+        _no_keys_yet(BLOCK_GROUP, VALUE), q, position, keys, values, pages,
         start, tl.minimum(start + share, position + 1), scale, BLOCK_KEYS, True, WINDOW,
     )  # fmt: skip
     total = tl.maximum(total, 1.0)  # only a split with no keys has less
     parts = heads * tl.num_programs(2) + split
-    tl.store(Partial + parts[:, None] * SIZE + dims, out / total[:, None], live[:, None])
+    tl.store(Partial + parts[:, None] * VALUE + dims, out / total[:, None], live[:, None])
     tl.store(LogSums + parts, highest + tl.log2(total), live)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     Partial, LogSums, Ages, Sinks, Gates, Out, Fp8, splits,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     row, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_SPLITS)
     parts, live = (row * KV_HEADS * GROUP + head) * splits + split, split < splits
     log_sums = tl.load(LogSums + parts, live, -float("inf"))
-    partial = tl.load(Partial + parts[:, None] * SIZE + tl.arange(0, SIZE), live[:, None], 0.0)
+    partial = tl.load(Partial + parts[:, None] * VALUE + tl.arange(0, VALUE), live[:, None], 0.0)
     shares = tl.exp2(log_sums - tl.max(log_sums))
     total = tl.sum(shares)
     if Sinks is not None:
         total += tl.exp2(tl.load(Sinks + head) * _LOG2_E - tl.max(log_sums))
     out = tl.sum(partial * shares[:, None], 0, keep_dims=True) / total
-    _store_gated(Out, Fp8, Gates, out, row, head, tl.load(Ages + row) >= 0, KV_HEADS, GROUP, SIZE)
+    _store_gated(Out, Fp8, Gates, out, row, head, tl.load(Ages + row) >= 0, KV_HEADS, GROUP, VALUE)
 
 
 @triton.jit(do_not_specialize=["page_count", "table_width"])
 def _prefill(
-    Queries, Keys, Values, page_count, Pages, table_width, Chunks, Sinks, Gates, Out, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
-    TOKENS: tl.constexpr, BLOCK_GROUP: tl.constexpr, PDL: tl.constexpr,
+    Queries, Latent, Keys, Values, page_count, Pages, table_width, Chunks, Sinks, Gates, Out, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
+    WINDOW: tl.constexpr, TOKENS: tl.constexpr, BLOCK_GROUP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A few tokens of one chunk, with all the queries of one KV head."""
     await_inputs(PDL)
@@ -276,15 +312,15 @@ def _prefill(
     tile = tl.arange(0, TOKENS * BLOCK_GROUP)[:, None]
     tokens, members = tile // BLOCK_GROUP, tile % BLOCK_GROUP
     heads, live = kv_head * GROUP + members, (tokens < length) & (members < GROUP)
-    at = ((row + tokens) * KV_HEADS * GROUP + heads) * SIZE + tl.arange(0, SIZE)
-    q = tl.load(Queries + at, live, 0.0)
+    q = _queries(Queries, Latent, (row + tokens) * KV_HEADS * GROUP + heads, live, SIZE, VALUE)
 
-    store = kv_head.to(tl.int64) * page_count * PAGE * SIZE
-    keys, values, pages = Keys + store, Values + store, Pages + slot * table_width
+    store = kv_head.to(tl.int64) * page_count * PAGE
+    keys, values, pages = Keys + store * SIZE, Values + store * VALUE, Pages + slot * table_width
     past, end = position // PAGE * PAGE, position + tl.minimum(length, TOKENS)
     positions, start = position + tokens, _window_start(position, WINDOW, PAGE)
+    state = _no_keys_yet(TOKENS * BLOCK_GROUP, VALUE)
     state = _attend(
-        _no_keys_yet(q), q, positions, keys, values, pages, start, past, scale, PAGE, False, WINDOW
+        state, q, positions, keys, values, pages, start, past, scale, PAGE, False, WINDOW
     )
     out, highest, total = _attend(
         state, q, positions, keys, values, pages, past, end, scale, PAGE, True, WINDOW
@@ -293,4 +329,4 @@ def _prefill(
     if Sinks is not None:
         total += tl.exp2(tl.load(Sinks + heads, live, 0.0) * _LOG2_E - highest[:, None])
     out /= total
-    _store_gated(Out, None, Gates, out, row + tokens, heads, live, KV_HEADS, GROUP, SIZE)
+    _store_gated(Out, None, Gates, out, row + tokens, heads, live, KV_HEADS, GROUP, VALUE)

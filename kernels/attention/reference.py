@@ -9,11 +9,18 @@ from bringup.kernels.norm.reference import rms_norm
 from bringup.kernels.sizes import PAGE
 
 
-def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
-    """[rows, queries and gates + keys + values] to [rows, heads x head size]."""
+def attention(
+    qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch, latent: Tensor | None = None
+) -> Rows:
+    """[rows, queries and gates + keys + values] to [rows, heads x value size].
+
+    latent: [rows, heads, value size] more of each query, whose keys are the values themselves.
+    """
     kv_heads, _, _, size = cache.keys.shape
-    widths = (heads.count * (1 + heads.gated), kv_heads, kv_heads)
-    q, k, v = qkv.unflatten(1, (-1, size)).split(widths, dim=1)
+    counts = heads.count * (1 + heads.gated), kv_heads
+    qk, v = qkv.tensor_split([sum(counts) * size], dim=1)
+    q, k = qk.unflatten(1, (-1, size)).split(counts, dim=1)
+    v = v.unflatten(1, (kv_heads, -1))
     if heads.gated:
         q, gate = q[:, 0::2], q[:, 1::2]
     if heads.norms:
@@ -29,7 +36,9 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
         for head, held in enumerate(store.flatten(1, 2)):  # whole rows copy much faster
             held.index_copy_(0, places, new[:, head].index_select(0, written))
 
-    out = torch.zeros_like(q)
+    out = q.new_zeros(*q.shape[:2], v.shape[2])
+    if latent is not None:
+        q = torch.cat((q, latent), dim=2)
     for slot, rows, position in runs(batch):
         length = position + rows.stop - rows.start
         first = max(position + 1 - heads.window, 0) if heads.window else 0
@@ -38,6 +47,8 @@ def attention(qkv: Tensor, heads: Heads, cache: KvCache, batch: Batch) -> Rows:
             store.index_select(1, held).flatten(1, 2).narrow(1, first % PAGE, length - first)[None]
             for store in cache
         )
+        if latent is not None:
+            keys = torch.cat((keys, values), dim=3)
         plain = heads.sinks is None and heads.window is None
         out[rows] = (_attend if plain else _attend_masked)(q[rows], keys, values, heads)
     return Rows((out * gate.sigmoid() if heads.gated else out).flatten(1))
@@ -60,7 +71,7 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
     rows, (_, kv_heads, length, size), scale = len(q), keys.shape, heads.scale
     if rows == 1:  # a KV head's queries go in as rows, so that its keys are read once
         grouped = q.view(1, kv_heads, -1, size)
-        return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(q.shape)
+        return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1, 2)
     whole = rows == length
     mask = None if whole else q.new_ones(rows, length, dtype=torch.bool).tril(length - rows)
     out = F.scaled_dot_product_attention(

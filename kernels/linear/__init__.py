@@ -26,6 +26,7 @@ class Packed(NamedTuple):
     product: Callable[[Tensor], Tensor] | None = None  # if a library holds the values in our place
     stored_scale: tuple[str, Tensor] | None = None  # a format and tensor scale for activations
     bias: Tensor | None = None  # [N]
+    outputs: int | None = None  # N, which the last tiles may reach past
 
     @property
     def input_format(self) -> str | None:

@@ -29,10 +29,10 @@ _GEMMS = {"bf16": bf16, "fp8": fp8, "nvfp4": fp4, "mxfp4": fp4}
 def pack(parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
     if common_format(parts) == "bf16":  # for cuBLAS
         return Packed(torch.cat([part.dequantize(dtype) for part in parts]), (), False)
-    for shape in {part.shape for part in parts}:
-        if any(size % GROUP.value for size in shape):
-            raise InputError(f"a quantised projection needs sizes that divide by 128, not {shape}")
-    return pack_tiles(parts, dtype)
+    for rows, _ in (part.shape for part in parts[:-1]):
+        if rows % GROUP.value:
+            raise InputError(f"fused quantised projections need rows in 128s, and one has {rows}")
+    return pack_tiles(parts, dtype)._replace(outputs=sum(part.shape[0] for part in parts))
 
 
 def pack_tiles(parts: Sequence[Matrix], dtype: torch.dtype) -> Packed:
@@ -87,15 +87,15 @@ def _multiply(x: Rows, weight: Packed, parts: int, table: Table) -> Tensor:
         return F.linear(x.values, weight.values, weight.bias)[:, None]
     rows, (n, k) = len(x.values), shape_of(weight)
     use = table.settings(table_key(weight), rows) or default_settings(rows, weight, parts)
-    out = x.values.new_empty(rows, parts, n)
+    out = x.values.new_empty(rows, parts, weight.outputs or n)
     launch(
         _linear,
-        (n // use["block_n"], triton.cdiv(rows, use["block_m"]), parts),
+        (triton.cdiv(out.shape[2], use["block_n"]), triton.cdiv(rows, use["block_m"]), parts),
         *operands(x, weight),
         out,
         rows,
         MULTIPLY=gemm_of(weight).multiply,
-        N=n,
+        N=out.shape[2],
         K=k,
         PARTS=parts,
         BLOCK_M=use["block_m"],
@@ -144,5 +144,7 @@ def _linear(
     inputs = tl.minimum(rows, count - 1) * PARTS + part
     first = (column // GROUP * PARTS + part) * GROUP + column % GROUP
     product, _ = MULTIPLY(X, inputs, W, first, K // PARTS, BLOCK_N, 0)
-    at = Out + (rows[:, None] * PARTS + part) * N + column + tl.arange(0, BLOCK_N)
-    tl.store(at, product, rows[:, None] < count)
+    columns, live = column + tl.arange(0, BLOCK_N)[None, :], rows[:, None] < count
+    if N % BLOCK_N:
+        live &= columns < N
+    tl.store(Out + (rows[:, None] * PARTS + part) * N + columns, product, live)

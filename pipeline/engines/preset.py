@@ -18,11 +18,12 @@ from jinja2 import StrictUndefined, Template, TemplateError, nodes
 from jinja2.sandbox import SandboxedEnvironment
 
 from bringup.errors import InputError
+from bringup.kernels.table import load_current
 from bringup.pipeline.engines.settings import NATIVE, EngineSettings, Preset
 from bringup.pipeline.machine import visible_gpus
 from bringup.pipeline.redaction import redact
 from bringup.pipeline.setup import Setup
-from bringup.runtime.architecture import AttentionSpec
+from bringup.runtime.architecture import DeltaNetSpec
 from bringup.runtime.config import EngineConfig
 from bringup.runtime.documents import read_json
 from bringup.runtime.models import describe
@@ -59,13 +60,15 @@ def check(setup: Setup, nodes: int) -> None:
         raise InputError("engine.url is logged, so give its key as BRINGUP_API_KEY instead")
     if not engine.is_native and setup.architecture.layers != describe(setup.config).layers:
         raise InputError(f"model.layers needs engine=native, not engine={engine.name}")
+    if table := engine.launch_table_file:
+        load_current(table)
     if engine.is_native or engine.is_url:
         return
     for name in "tp", "ep":
         if (size := getattr(engine, name)) is not None and (size < 1 or setup.ranks % size):
             raise InputError(f"engine.{name}={size} must divide ranks={setup.ranks}")
     for mixer in setup.architecture.mixers:
-        heads = mixer.heads if isinstance(mixer, AttentionSpec) else mixer.key_heads
+        heads = mixer.key_heads if isinstance(mixer, DeltaNetSpec) else mixer.heads
         if heads % engine.tp:
             raise InputError(f"engine.tp={engine.tp} must divide the {heads} heads of a layer")
     if engine.tuned and not any(Path(engine.tuned).expanduser().rglob("*.json")):

@@ -81,14 +81,16 @@ class Place(Stage):
         else:
             context.say("no balance to report: give eplb.load to measure this placement")
         assert placement is not None
-        write_placements(context.dir, placement, eplb.layer_updates_per_iter)
+        layers = setup.architecture.moe_layers
+        write_placements(context.dir, placement, layers, eplb.layer_updates_per_iter)
         nodes = {"version": 1, "nodes": eplb.nodes, "groups": eplb.groups}
         (context.dir / NODES).write_text(json.dumps(nodes))
         return metrics
 
     def configure(self, engine: EngineConfig, result: Path) -> EngineConfig:
         model = engine.model.architecture
-        placement = read_placement(result / VLLM).fit(model.layers, model.moe.experts, engine.ranks)
+        file = read_placement(result / VLLM)
+        placement = file.fit(model.moe_layers, model.moe.experts, engine.ranks)
         stored = json.loads((result / NODES).read_text())
         placement = replace(placement, nodes=stored["nodes"], groups=stored["groups"])
         return replace(engine, placement=placement)
@@ -96,11 +98,11 @@ class Place(Stage):
 
 def _ready_placement(setup: Setup) -> Placement | None:
     file, model = setup.eplb.placement_file, setup.architecture
-    return file.fit(model.layers, model.moe.experts, setup.ranks) if file else None
+    return file.fit(model.moe_layers, model.moe.experts, setup.ranks) if file else None
 
 
 def _read_halves(file: Path, setup: Setup) -> np.ndarray:
-    return read_halves(file, setup.architecture.layers, setup.architecture.moe.experts)
+    return read_halves(file, setup.architecture.moe_layers, setup.architecture.moe.experts)
 
 
 def _plan(load: np.ndarray, setup: Setup) -> Placement:

@@ -47,14 +47,15 @@ class Record(Stage):
         setup = context.setup
         prompts = self._random_ids(setup) if setup.random_weights else self._encode(setup)
         recording = record(setup.source, prompts, setup.device, context.progress)
-        load = recording.load  # [layers, experts]
+        dense = setup.architecture.dense_layers  # files have a row for these too, as SGLang's do
+        load = recording.load[dense:]  # [layers, experts]
         never_routed = [np.flatnonzero(counts == 0).tolist() for counts in load]
         ranges = {name: float(value) for name, value in recording.ranges.items()}
         for name, content in {
-            "load.json": {"logical_count": load.tolist()},
+            "load.json": {"logical_count": recording.load.tolist()},
             "load_halves.json": {"version": 1, "logical_count": recording.halves.tolist()},
             "ranges.json": {"version": 1, "ranges": ranges},
-            "never_routed.json": {"version": 1, "experts": never_routed},
+            "never_routed.json": {"version": 1, "experts": [[]] * dense + never_routed},
         }.items():
             (context.dir / name).write_text(json.dumps(content))
         return {

@@ -28,6 +28,8 @@ def read_tensors(folder: Path, architecture: Architecture) -> dict[str, Stored]:
     if (folder / MODELOPT_FILE).exists():  # older exports say so nowhere else
         declared_formats({"quantization_config": read_json(folder / MODELOPT_FILE)})
     layers = range(architecture.layers, describe(config).layers)
+    if layers:  # some families number their MTP layers on from the last one
+        layers = range(layers.start, layers.stop + len(architecture.draft_layers))
     cut = tuple(f"{architecture.layer_name(layer)}." for layer in layers)
     tensors: dict[str, Stored] = {}
     for file in shard_files(folder):
@@ -67,7 +69,8 @@ def audit(folder: Path, architecture: Architecture) -> dict[str, str]:
     found: dict[str, set[str]] = {}
     for weight, stored in locate_all(tensors, architecture.weights()):
         used.update(part.name for part in stored.parts)
-        found.setdefault(weight.kind, set()).add(stored.format)
+        if not weight.absorbed:
+            found.setdefault(weight.kind, set()).add(stored.format)
 
     skipped = (*architecture.unused, *(["lm_head.weight"] if architecture.tied_head else []))
     unknown = [

@@ -130,6 +130,12 @@ def check_family(architecture: Architecture, formats: Mapping[str, str]) -> None
                 )
 
 
+def format_of(weight: Weight, formats: Mapping[str, str]) -> str:
+    """`formats` is by kind. A weight whose input is never seen cannot have an input scale."""
+    format = formats.get(weight.kind, "bf16")
+    return "bf16" if weight.absorbed and LAYOUTS[format].calibrated else format
+
+
 def as_written(
     name: str, shape: tuple[int, ...], format: str, dtypes: tuple[str, ...] | None = None
 ) -> StoredWeight:

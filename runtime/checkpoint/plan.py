@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bringup.errors import InputError
-from bringup.runtime.architecture import QUANTIZABLE, Architecture, AttentionSpec, Weight
+from bringup.runtime.architecture import QUANTIZABLE, Architecture, Mixer, Weight
 from bringup.runtime.checkpoint.files import audit, locate_all, read_config, read_tensors
 from bringup.runtime.checkpoint.layouts import (
     LAYOUTS,
@@ -16,6 +16,7 @@ from bringup.runtime.checkpoint.layouts import (
     as_interleaved,
     as_written,
     check_family,
+    format_of,
     locate,
 )
 from bringup.runtime.checkpoint.schemes import MODELOPT_FILE, describe_outputs, method_for
@@ -23,7 +24,9 @@ from bringup.runtime.checkpoint.shards import Stored, lay_out
 
 SHARD_BYTES = 4 * 2**30
 # Engines run these as one matrix with their siblings, and keep one tensor scale for it.
-FUSED_BY_ENGINES = re.compile(r"\.((gate|up|q|k|v)_proj|in_proj_(qkv|z))\.weight$")
+FUSED_BY_ENGINES = re.compile(
+    r"\.((gate|up|q|k|v|q_a)_proj|kv_a_proj_with_mqa|in_proj_(qkv|z))\.weight$"
+)
 
 
 class Move(NamedTuple):
@@ -93,7 +96,7 @@ def plan_conversion(
 
     outputs = {move.name: move.target for move in carried}
     for weight, stored in weights:
-        format = formats.get(weight.kind, "bf16")
+        format = format_of(weight, formats)
         # Qwen quantises MTP layers. NVIDIA does not, and SGLang counts on that.
         if method != "fp8" and weight.name.startswith(architecture.unused):
             format = "bf16"
@@ -127,9 +130,7 @@ def plan_conversion(
     return Plan(source, documents, list(shards.values()))
 
 
-def _draft_layers(
-    architecture: Architecture, tensors: Mapping[str, Stored]
-) -> dict[str, AttentionSpec]:
+def _draft_layers(architecture: Architecture, tensors: Mapping[str, Stored]) -> dict[str, Mixer]:
     """Fine-tunes often drop the MTP tensors and keep their setting."""
     return {
         at: mixer
@@ -138,7 +139,7 @@ def _draft_layers(
     }
 
 
-def _matrices(architecture: Architecture, drafts: Mapping[str, AttentionSpec]) -> Iterator[Weight]:
+def _matrices(architecture: Architecture, drafts: Mapping[str, Mixer]) -> Iterator[Weight]:
     """The weights that the source or the output may hold quantised."""
     weights = list(architecture.weights())
     for at, mixer in drafts.items():
@@ -210,6 +211,7 @@ def _config(source: Path, layers: int) -> dict[str, Any]:
     """The source's, unquantised, and with only the first layers."""
     config = read_config(source)
     config.pop("quantization_config", None)
+    config.pop("auto_map", None)  # the code that it names is not carried over
     text = config.get("text_config", config)
     text.pop("quantization_config", None)
     text["num_hidden_layers"] = layers

@@ -27,20 +27,23 @@ from bringup.runtime.eplb.reading import (
 TENSORRT_LLM, SGLANG, VLLM = "placement.yaml", "placement_sglang.json", "placement_vllm.npz"
 
 
-def write_placements(folder: Path, placement: Placement, layer_updates_per_iter: int) -> None:
-    (layers, slots), rows = placement.experts.shape, placement.experts.tolist()
+def write_placements(
+    folder: Path, placement: Placement, layers: range, layer_updates_per_iter: int
+) -> None:
+    slots, rows = placement.experts.shape[1], placement.experts.tolist()
     document = {
         "num_slots": slots,
         "layer_updates_per_iter": layer_updates_per_iter,
-        "initial_global_assignments": dict(enumerate(rows)),
+        "initial_global_assignments": dict(zip(layers, rows, strict=True)),
     }
     text = yaml.safe_dump(document, default_flow_style=None, sort_keys=False)
     (folder / TENSORRT_LLM).write_text(text)
-    (folder / SGLANG).write_text(json.dumps({"physical_to_logical_map": rows}))
+    every_layer = rows[:1] * layers.start + rows  # SGLang wants a valid row for dense ones too
+    (folder / SGLANG).write_text(json.dumps({"physical_to_logical_map": every_layer}))
     np.savez(
         folder / VLLM,
         phys2log=placement.experts,
-        layer_ids=np.arange(layers),
+        layer_ids=np.array(layers),
         world_size=placement.ranks,
     )
 
@@ -59,14 +62,14 @@ class PlacementFile:
         """The usual length of a row, so that an error names the odd one."""
         return mode(map(length, self.rows.values())) if self.rows else 0
 
-    def fit(self, layers: int, experts: int, ranks: int) -> Placement:
+    def fit(self, layers: range, experts: int, ranks: int) -> Placement:
         """Accepts two copies on a rank, which other planners make."""
         path, slots = self.path, self.slots
         if self.stated_ranks not in (None, ranks):
             raise InputError(f"{path} was made for {self.stated_ranks!r} ranks, but ranks={ranks}")
         rows = in_layer_order(self.rows, layers, path)
         expected = slots if self.stated_slots is None else self.stated_slots
-        for layer, row in enumerate(rows):
+        for layer, row in rows.items():
             if length(row) != expected:
                 raise InputError(f"{path}: layer {layer} has {length(row)} slots, not {expected}")
             _check_experts(row, experts, f"{path}: layer {layer}")
@@ -74,7 +77,7 @@ class PlacementFile:
             raise InputError(f"{path} has {slots} slots, which do not divide among {ranks} ranks")
         if slots > experts * ranks:
             raise InputError(f"{path} has {slots} slots, more than {ranks} rank(s) have use for")
-        return Placement(np.array(rows, np.int64), ranks)
+        return Placement(np.array([*rows.values()], np.int64), ranks)
 
 
 def read_placement(path: Path) -> PlacementFile:

@@ -13,7 +13,7 @@ from bringup.errors import InputError
 from bringup.runtime.eplb.reading import in_layer_order, length, numbers, read_sglang, unreadable
 
 
-def read_halves(path: Path, layers: int, experts: int) -> np.ndarray:
+def read_halves(path: Path, layers: range, experts: int) -> np.ndarray:
     """[2, layers, experts] tokens in the earlier and the later steps. One step leaves no later.
 
     Neighbouring steps decode the same sequences, so alternating would not hold anything out.
@@ -24,13 +24,13 @@ def read_halves(path: Path, layers: int, experts: int) -> np.ndarray:
     steps = [step for step in read(path, layers, experts) if step.any()]
     if not steps:
         raise InputError(f"{path} counts no tokens")
-    halves = np.zeros((2, layers, experts))
+    halves = np.zeros((2, len(layers), experts))
     for index, step in enumerate(steps):
         halves[2 * index // len(steps)] += step
     return halves
 
 
-def _sglang_steps(path: Path, layers: int, experts: int) -> list[np.ndarray]:
+def _sglang_steps(path: Path, layers: range, experts: int) -> list[np.ndarray]:
     document = read_sglang(path)
     counts = document.get("logical_count", [])
     if not length(counts):
@@ -45,12 +45,12 @@ def _sglang_steps(path: Path, layers: int, experts: int) -> list[np.ndarray]:
     ]
 
 
-def _tensorrt_llm_steps(folder: Path, layers: int, experts: int) -> list[np.ndarray]:
+def _tensorrt_llm_steps(folder: Path, layers: range, experts: int) -> list[np.ndarray]:
     """Each rank has a file of its own tokens, keyed by iteration and layer."""
     files = sorted(folder.glob("rank*.safetensors"))
     if not files:
         raise InputError(f"{folder} is a folder, but has no rank*.safetensors from TensorRT-LLM")
-    steps: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((layers, experts)))
+    steps: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((len(layers), experts)))
     for file in files:
         try:
             tensors = load_file(file)
@@ -66,11 +66,11 @@ def _tensorrt_llm_steps(folder: Path, layers: int, experts: int) -> list[np.ndar
     return [steps[iteration] for iteration in sorted(steps)]
 
 
-def _step(rows: dict[int, Any], layers: int, experts: int, where: object) -> np.ndarray:
-    step = np.zeros((layers, experts))
-    for layer, row in enumerate(in_layer_order(rows, layers, where)):
+def _step(rows: dict[int, Any], layers: range, experts: int, where: object) -> np.ndarray:
+    step = np.zeros((len(layers), experts))
+    for layer, row in in_layer_order(rows, layers, where).items():
         at = f"{where}: layer {layer}"
         if length(row) != experts:
             raise InputError(f"{at} has {length(row)} experts, but the model has {experts}")
-        step[layer] = numbers(row, 2**63, at, "a count of tokens")
+        step[layers.index(layer)] = numbers(row, 2**63, at, "a count of tokens")
     return step

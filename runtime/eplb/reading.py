@@ -35,15 +35,16 @@ def length(value: object) -> int:
     return len(value) if is_sequence else 0  # type: ignore[arg-type]
 
 
-def in_layer_order(rows: dict[Any, Any], layers: int, where: object) -> list[Any]:
-    """The rows of a file that must have exactly the model's layers."""
-    for layer in range(layers):
+def in_layer_order(rows: dict[Any, Any], layers: range, where: object) -> dict[int, Any]:
+    """The rows of the layers that have experts. The file may also have the dense ones before."""
+    total = layers.stop
+    for layer in layers:
         if layer not in rows:
-            raise InputError(f"{where} lacks layer {layer}; the model has {layers} layers")
+            raise InputError(f"{where} lacks layer {layer}; the model has {total} layers")
     for layer in rows:
-        if layer not in range(layers):
-            raise InputError(f"{where} has a layer {layer!r}; the model has only {layers} layers")
-    return [rows[layer] for layer in range(layers)]
+        if layer not in range(total):
+            raise InputError(f"{where} has a layer {layer!r}; the model has only {total} layers")
+    return {layer: rows[layer] for layer in layers}
 
 
 def numbers(row: Any, below: int, where: str, meaning: str) -> np.ndarray:

@@ -42,5 +42,5 @@ class Attention:
 
     def __call__(self, x: Rows, cache: KvCache, batch: Batch) -> Terms:
         qkv = self.ops.linear(x, self.project_in)
-        out = self.ops.attention(qkv, self.heads, cache, batch)
+        out = self.ops.attention(qkv, self.heads, cache, batch, None)
         return self.ops.linear_terms(out, self.project_out)

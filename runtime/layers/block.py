@@ -7,13 +7,18 @@ from torch import Tensor
 
 from bringup.kernels.batch import Batch
 from bringup.kernels.terms import Terms
-from bringup.runtime.architecture import AttentionSpec, DeltaNetSpec
+from bringup.runtime.architecture import AttentionSpec, DeltaNetSpec, LatentSpec
 from bringup.runtime.layers.attention import Attention
 from bringup.runtime.layers.builder import Builder
 from bringup.runtime.layers.delta_net import DeltaNet
-from bringup.runtime.layers.moe import Moe
+from bringup.runtime.layers.latent import LatentAttention
+from bringup.runtime.layers.moe import Dense, Moe
 
-MIXERS: dict[type, Any] = {AttentionSpec: Attention, DeltaNetSpec: DeltaNet}
+MIXERS: dict[type, Any] = {
+    AttentionSpec: Attention,
+    DeltaNetSpec: DeltaNet,
+    LatentSpec: LatentAttention,
+}
 
 
 class Stream(NamedTuple):
@@ -29,7 +34,7 @@ class Block:
         spec = model.mixers[layer]
         self.ops = build.ops
         self.mixer = MIXERS[type(spec)](spec, model.layer_name(layer), build)
-        self.moe = Moe(layer, build)
+        self.moe = Moe(layer, build) if layer in model.moe_layers else Dense(layer, build)
         before_mixer, before_moe = model.layer_norms(layer)
         self.mixer_norm = build.norm(before_mixer, self.mixer.project_in.fp8_input)
         self.moe_norm = build.norm(before_moe, self.moe.experts.gate_up[0].fp8_input)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from bringup.kernels.experts import Experts
 from bringup.kernels.linear import Packed
 from bringup.kernels.norm import Norm
 from bringup.kernels.ops import Ops
@@ -32,6 +33,9 @@ class Builder:
         packed = self.pack(*(weights[role] for role in roles if role in weights))
         biases = [self.weights.tensor(w) for role in roles if (w := weights.get(f"{role}_bias"))]
         return packed._replace(bias=torch.cat(biases).to(self.dtype)) if biases else packed
+
+    def mlp(self, weights: Sequence[Weight]) -> Experts:
+        return self.ops.pack_experts([[*map(self.weights.matrix, weights)]], self.dtype)
 
     def norm(self, weight: Weight, fp8_output: bool = False) -> Norm:
         model = self.architecture

@@ -1,4 +1,4 @@
-"""The routed experts, and the shared one."""
+"""The routed experts and the shared one, or a dense MLP in their place."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch import Tensor
 from bringup.kernels.batch import Batch
 from bringup.kernels.experts import Clamp, Experts
 from bringup.kernels.linear import Rows
-from bringup.kernels.route import Router
+from bringup.kernels.route import Groups, Router
 from bringup.kernels.terms import Terms
 from bringup.runtime.architecture import ExpertWeights
 from bringup.runtime.eplb.replicas import replica_tables
@@ -29,6 +29,14 @@ class Change(NamedTuple):
     weights: Experts | None  # for those slots
 
 
+class Dense:
+    def __init__(self, layer: int, build: Builder) -> None:
+        self.ops, self.experts = build.ops, build.mlp(build.architecture.dense_mlp(layer))
+
+    def __call__(self, x: Rows, batch: Batch) -> tuple[Terms, ...]:
+        return (Terms(self.ops.mlp(x, self.experts)[:, None]),)
+
+
 class Moe:
     served: Tensor  # [rows, top_k] the local slots that the latest batch asked for
 
@@ -37,20 +45,27 @@ class Moe:
         self.layer, self.build, self.ops, self.exchange = layer, build, build.ops, build.exchange
         spec = model.moe
         weights = spec.weights(model.layer_name(layer), model.hidden_size)
-        replicas, counts = self._tables(placement.experts[layer])
+        plain = {
+            role: build.weights.tensor(weights[role])
+            for role in ("router", "shared_gate", "router_bias", "choice_bias")
+            if role in weights
+        }
+        row = model.moe_layers.index(layer)
+        replicas, counts = self._tables(placement.experts[row])
         self.router = Router(
-            build.projection(weights, ("router", "shared_gate")),
+            torch.cat([plain[r] for r in ("router", "shared_gate") if r in plain]).to(build.dtype),
             spec.top_k,
             replicas,
             counts,
             turns_from=TURNS_FROM_TOKENS * spec.experts // (spec.top_k * placement.ranks),
             load=torch.zeros_like(counts) if build.counts_load else None,
+            bias=plain["router_bias"].to(build.dtype) if spec.biased else None,
+            groups=Groups(*spec.groups, plain["choice_bias"].float()) if spec.groups else None,
         )
-        self.experts = self._read(placement.on_rank(layer, self.exchange.rank))
+        self.experts = self._read(placement.on_rank(row, self.exchange.rank))
         self.shared = None
         if spec.shared_width:
-            mlp = [build.weights.matrix(weights[role]) for role in ExpertWeights._fields]
-            self.shared = self.ops.pack_experts([mlp], build.dtype)
+            self.shared = build.mlp([weights[role] for role in ExpertWeights._fields])
 
     def __call__(self, x: Rows, batch: Batch) -> tuple[Terms, ...]:
         """The block's output, which the next norm adds up."""
@@ -59,7 +74,7 @@ class Moe:
         (routed, gate), shared = self.ops.overlap(
             lambda: self._routed(x, batch), lambda: self.ops.mlp(x, weights)
         )
-        return routed, Terms(shared[:, None], gate)
+        return routed, Terms(shared[:, None], gate if gate.shape[1] else None)
 
     def prepare(self, live: np.ndarray, wanted: np.ndarray) -> Change:
         """Both are [slots] experts, over all ranks. It may run beside steps, on another stream."""

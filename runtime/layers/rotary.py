@@ -6,11 +6,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from bringup.runtime.architecture import AttentionSpec, Yarn
+from bringup.runtime.architecture import AttentionSpec, LatentSpec, Yarn
+
+Rotated = AttentionSpec | LatentSpec
 
 
 @lru_cache(maxsize=2)
-def rotary_table(spec: AttentionSpec, length: int, device: torch.device) -> Tensor:
+def rotary_table(spec: Rotated, length: int, device: torch.device) -> Tensor:
     """[length, 2, pairs] cosines and sines. Angles are in fp32, as they were in training."""
     frequencies = 1 / spec.rope_theta ** (torch.arange(0, spec.rotary_size, 2) / spec.rotary_size)
     magnitude = 1.0
@@ -21,7 +23,7 @@ def rotary_table(spec: AttentionSpec, length: int, device: torch.device) -> Tens
     return torch.stack((angles.cos(), angles.sin()), dim=1).mul_(magnitude).to(device)
 
 
-def _slowed(spec: AttentionSpec, yarn: Yarn) -> Tensor:
+def _slowed(spec: Rotated, yarn: Yarn) -> Tensor:
     """[pairs] from 0 for those that turn often in the original length, to 1 for the slowest."""
     pairs = spec.rotary_size // 2
     first, last = (

@@ -8,9 +8,12 @@ from pydantic import ValidationError
 
 from bringup.errors import InputError
 from bringup.runtime.architecture import Architecture
-from bringup.runtime.models import gpt_oss, granite, qwen3, qwen3_5
+from bringup.runtime.models import deepseek_v3, gpt_oss, granite, qwen3, qwen3_5
+from bringup.runtime.plugins import FAMILY, plugins
 
-FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
+Family = Callable[[dict[str, Any]], Architecture]
+FAMILIES: dict[str, Family] = {
+    "deepseek_v3": deepseek_v3.describe,
     "gpt_oss": gpt_oss.describe,
     "granitemoe": granite.describe,
     "qwen3_moe": qwen3.describe,
@@ -20,11 +23,22 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
 
 
 def describe(config: dict[str, Any]) -> Architecture:
-    family = config.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise InputError(f"unsupported architecture {family!r}; supported: {', '.join(FAMILIES)}")
+    family, added = config.get("model_type"), plugins(FAMILY, taken=FAMILIES)
+    if not isinstance(family, str) or family not in (*FAMILIES, *added):
+        supported = ", ".join([*FAMILIES, *added])
+        raise InputError(f"unsupported architecture {family!r}; supported: {supported}")
+    if family in FAMILIES:
+        return _read(FAMILIES[family], config)
+    with (plugin := added[family]).blamed("failed on this config.json"):
+        architecture = _read(plugin.load(), config)
+    if not isinstance(architecture, Architecture):
+        raise plugin.error(f"returned {reprlib.repr(architecture)}, not an Architecture")
+    return architecture
+
+
+def _read(family: Family, config: dict[str, Any]) -> Architecture:
     try:
-        return FAMILIES[family](config)
+        return family(config)
     except ValidationError as errors:
         error = errors.errors()[0]
         key, value = ".".join(map(str, error["loc"])), reprlib.repr(error["input"])

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from bringup.runtime.architecture import Yarn
 
@@ -24,7 +24,7 @@ class Rope(Settings):
 
 
 class YarnRope(Rope):
-    rope_type: Literal["yarn"]  # type: ignore[assignment]
+    rope_type: Literal["yarn"] = Field(validation_alias=AliasChoices("rope_type", "type"))  # type: ignore[assignment]
     type: Literal["yarn"] = "yarn"  # type: ignore[assignment]
     partial_rotary_factor: Literal[1] | None = None
     factor: Annotated[float, Field(ge=1)]
@@ -33,13 +33,19 @@ class YarnRope(Rope):
     beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: Positive | None = None
-    mscale_all_dim: Literal[0] | None = None
+    mscale: Annotated[float, Field(ge=0)] | None = None
+    mscale_all_dim: Annotated[float, Field(ge=0)] | None = None
 
     @property
     def yarn(self) -> Yarn:
-        magnitude = self.attention_factor or 1 + 0.1 * math.log(self.factor)
+        magnitude = self.gain(1)
+        if self.mscale and self.mscale_all_dim:
+            magnitude = self.gain(self.mscale) / self.gain(self.mscale_all_dim)
         length, turns = self.original_max_position_embeddings, (self.beta_fast, self.beta_slow)
-        return Yarn(self.factor, length, turns, self.truncate, magnitude)
+        return Yarn(self.factor, length, turns, self.truncate, self.attention_factor or magnitude)
+
+    def gain(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(self.factor)
 
 
 class Decoder(Settings):

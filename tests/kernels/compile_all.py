@@ -28,7 +28,7 @@ from bringup.runtime.parallel.exchange import Exchange
 from bringup.runtime.parallel.one_sided import OneSided
 from bringup.runtime.runner import Runner
 from bringup.runtime.scheduler import Plan
-from tests.checkpoints import GPT_OSS_20B, qwen3_5_config
+from tests.checkpoints import DEEPSEEK_V3, GPT_OSS_20B, qwen3_5_config
 
 META = torch.device("meta")
 
@@ -64,6 +64,8 @@ def launch_everything():
     for name in "fp8", "nvfp4":
         launch_steps(qwen, name, "fp8", 4, shapes[1:2])
     launch_steps(describe(GPT_OSS_20B).first_layers(2), "mxfp4", "bf16", 1, shapes[2:])
+    deepseek = replace(describe(DEEPSEEK_V3), dense_layers=1).first_layers(2)
+    launch_steps(deepseek, "fp8", "fp8", 1, shapes[2:])
 
 
 def launch_steps(model, experts, projections, ranks, shapes):

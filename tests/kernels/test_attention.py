@@ -52,3 +52,27 @@ def test_triton_matches_the_reference(count, kv_heads, size, pairs, gated, windo
             REFERENCE.attention(qkv, heads, theirs, batch),
             live,
         )
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "value_size", "workload"),
+    [(3, 16, 32, SHORT), (64, 16, 32, ([1, 5], 2, 4)), on_gpu(128, 64, 512, LONG)],
+)
+def test_triton_matches_the_reference_on_a_latent_cache(count, size, value_size, workload):
+    capacity = Capacity(slots=5, pages=80)
+    angles = normal(4096, size // 2, dtype=torch.float32)
+    rotary = torch.stack((angles.cos(), angles.sin()), dim=1)
+    heads = Heads(count, (size + value_size) ** -0.5, False, rotary, None)
+    shapes = [(1, capacity.pages, PAGE, each) for each in (size, value_size)]
+    ours, theirs = (
+        KvCache(*(torch.full(shape, torch.nan, dtype=DTYPE, device=DEVICE) for shape in shapes))
+        for _ in range(2)
+    )
+    for batch in batches(*workload, capacity):
+        qkv = normal(len(batch.slots), (count + 1) * size + value_size)
+        latent = normal(len(qkv), count, value_size)
+        assert_outputs_close(
+            TRITON.attention(qkv, heads, ours, batch, latent),
+            REFERENCE.attention(qkv, heads, theirs, batch, latent),
+            batch.slots >= 0,
+        )

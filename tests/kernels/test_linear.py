@@ -32,9 +32,17 @@ def test_triton_fp8_matches_the_reference(rows, n, k):
     assert_rows_close(TRITON.linear_terms(x, weight).total(), expected.float(), FP8_TOLERANCE)
 
 
-def test_triton_refuses_partial_blocks():
-    with pytest.raises(InputError, match=r"divide by 128, not \(100, 128\)"):
-        TRITON.pack([Fp8.quantize(normal(100, 128))], HALF)
+@pytest.mark.parametrize(("rows", "n", "k"), [(3, 144, 256), (70, 64, 96), on_gpu(128, 576, 7168)])
+def test_triton_takes_partial_blocks(rows, n, k):
+    x, parts = Rows(uneven(rows, k)), [Fp8.quantize(uneven(n, k))]
+    expected, weight = REFERENCE.linear(x, REFERENCE.pack(parts, HALF)), TRITON.pack(parts, HALF)
+    assert_rows_close(TRITON.linear(x, weight), expected, FP8_TOLERANCE)
+    assert_rows_close(TRITON.linear_terms(x, weight).total(), expected.float(), FP8_TOLERANCE)
+
+
+def test_triton_refuses_a_partial_block_between_two_matrices():
+    with pytest.raises(InputError, match="one has 100"):
+        TRITON.pack([Fp8.quantize(normal(100, 128))] * 2, HALF)
 
 
 @given(seed=st.integers(0, 999), exponent=st.integers(-20, 20), width=st.sampled_from([128, 300]))

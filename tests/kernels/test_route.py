@@ -4,18 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from bringup.kernels.formats import Bf16
 from bringup.kernels.linear import Rows
 from bringup.kernels.ops import REFERENCE
-from bringup.kernels.route import Router
+from bringup.kernels.route import Groups, Router
 from bringup.runtime.eplb.replicas import replica_tables
 from tests.kernels.harness import DEVICE, HALF, TRITON, normal, on_gpu
 
 
-def router_of(ops, weight, placement, top_k, ranks=1, turns_from=0, bias=None):
+def router_of(weight, placement, top_k, ranks=1, turns_from=0, **options):
     replicas, counts = (torch.tensor(t, device=DEVICE) for t in replica_tables(placement, ranks))
-    project = ops.pack([Bf16(weight)], HALF)._replace(bias=bias)
-    return Router(project, top_k, replicas, counts, turns_from, torch.ones_like(counts))
+    return Router(weight, top_k, replicas, counts, turns_from, torch.ones_like(counts), **options)
 
 
 def batch_of(rows, padding=0):
@@ -42,12 +40,25 @@ def test_triton_matches_the_reference(rows, hidden, experts, slots, top_k, gates
     x.values[0] = 0
     bias, results = None if gates else normal(experts, dtype=HALF).round(), []
     for ops in TRITON, REFERENCE:
-        router = router_of(ops, weight, placement, top_k, turns_from=turns_from, bias=bias)
+        router = router_of(weight, placement, top_k, turns_from=turns_from, bias=bias)
         routes, gate = ops.route(x, router, batch_of(rows, padding=3))
         assert (router.load - 1).sum() == rows * top_k
         assert (routes.slots[rows:] == -1).all() and not routes.weights[rows:].any()
         results.append((routes.slots, routes.weights, gate, router.load))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("bias", [0, -2])  # the second makes every score for choosing negative
+@pytest.mark.parametrize(
+    ("experts", "total", "kept", "top_k"), [(256, 8, 4, 8), (12, 3, 2, 5), (10, 1, 1, 3)]
+)
+def test_triton_chooses_within_groups_as_the_reference_does(experts, total, kept, top_k, bias):
+    weight, x = normal(experts, 128, dtype=HALF, std=0.1), Rows(normal(14, 128, dtype=HALF))
+    groups = Groups(total, kept, 2.5, normal(experts, dtype=torch.float32, std=0.2) + bias)
+    router = router_of(weight, np.arange(experts), top_k, groups=groups)
+    ours, theirs = (ops.route(x, router, batch_of(12, padding=2))[0] for ops in (TRITON, REFERENCE))
+    torch.testing.assert_close(ours, theirs)
+    assert all(len(set(row)) <= kept for row in (ours.slots // (experts // total)).tolist())
 
 
 @pytest.mark.parametrize("ops", [TRITON, REFERENCE], ids=lambda ops: ops.name)
@@ -57,7 +68,7 @@ def test_a_large_batch_splits_a_hot_expert_evenly_and_a_small_one_not_at_all(ops
     weight = torch.zeros(1 + copies, 64, dtype=HALF, device=DEVICE).index_fill(
         0, torch.tensor(0, device=DEVICE), 1
     )
-    router = router_of(ops, weight, placement, top_k=1, ranks=copies, turns_from=2 * copies)
+    router = router_of(weight, placement, top_k=1, ranks=copies, turns_from=2 * copies)
 
     def shares(rows):
         x = Rows(torch.ones(rows, 64, dtype=HALF, device=DEVICE))

@@ -237,7 +237,7 @@ def test_errors_are_short(launcher, override, cause):
 
 
 def test_help_lists_the_recipes(launcher):
-    assert "model: custom, gpt_oss_120b," in launcher.manage("--help").stdout
+    assert "model: custom, deepseek_v3," in launcher.manage("--help").stdout
 
 
 def test_a_failed_gate_fails_the_run_and_keeps_its_results(launcher):

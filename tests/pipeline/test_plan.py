@@ -83,6 +83,7 @@ def refusal(overrides):
         ("qwen3_30b", 30.5, 8),
         ("gpt_oss_20b", 21, 4),
         ("gpt_oss_120b", 117, 4),
+        ("deepseek_v3", 671, 8),
     ],
 )
 def test_recipes_have_their_published_size(recipe, billions, active_experts):

@@ -13,7 +13,16 @@ from bringup.runtime.eplb.planner import plan
 from bringup.runtime.models import describe
 from tests.checkpoints import architecture_of
 from tests.kernels.harness import needs_gpu
-from tests.tiny import FAMILIES, gpt_oss_config, granite_config, qwen3_5_config, randomize
+from tests.tiny import (
+    FAMILIES,
+    deepseek_v3_config,
+    gpt_oss_config,
+    granite_config,
+    qwen3_5_config,
+    qwen3_config,
+    randomize,
+    weights_of,
+)
 from tests.tracing import on_ranks, random_prompts, restless, trace
 
 pytestmark = needs_gpu
@@ -35,6 +44,32 @@ FULL_WIDTH = {
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
         rope_parameters=ROPE | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+    ),
+    "qwen3": lambda: qwen3_config(
+        hidden_size=2048,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+    ),
+    "deepseek_v3": lambda: deepseek_v3_config(
+        hidden_size=7168,
+        num_hidden_layers=2,
+        num_attention_heads=128,
+        num_key_value_heads=128,
+        q_lora_rank=1536,
+        kv_lora_rank=512,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
+        v_head_dim=128,
+        intermediate_size=18432,
+        moe_intermediate_size=2048,
+        n_routed_experts=32,
+        n_group=8,
+        topk_group=4,
+        num_experts_per_tok=8,
     ),
     "gpt_oss": lambda: gpt_oss_config(
         hidden_size=2880,
@@ -73,7 +108,7 @@ def test_bf16_is_about_as_close_to_fp32_as_transformers_own(family, tmp_path):
     with torch.device("cuda"):
         oracle = randomize(FAMILIES[family][0](FULL_WIDTH[family]()).float())
     oracle.config.save_pretrained(tmp_path)
-    tensors = {name: weight.bfloat16().cpu() for name, weight in oracle.named_parameters()}
+    tensors = {name: weight.bfloat16().cpu() for name, weight in weights_of(oracle).items()}
     save_file(tensors, tmp_path / "model.safetensors")
     config = EngineConfig(ModelSource(architecture_of(tmp_path), tmp_path), **LIMITS)
     traces = trace(config, PROMPTS, new_tokens=20)[:9]

@@ -18,17 +18,29 @@ YAML = {
 
 
 def read(path):
-    return read_placement(path).fit(layers=2, experts=3, ranks=2).experts.tolist()
+    return read_placement(path).fit(range(2), experts=3, ranks=2).experts.tolist()
 
 
 def test_each_engine_gets_only_its_own_keys_and_all_read_back(tmp_path):
-    write_placements(tmp_path, Placement(np.array(ROWS), ranks=2), layer_updates_per_iter=2)
+    write_placements(
+        tmp_path, Placement(np.array(ROWS), ranks=2), range(2), layer_updates_per_iter=2
+    )
     assert yaml.safe_load((tmp_path / TENSORRT_LLM).read_text()) == YAML
     assert json.loads((tmp_path / SGLANG).read_text()) == {"physical_to_logical_map": ROWS}
     with np.load(tmp_path / VLLM) as arrays:
         stored = {name: array.tolist() for name, array in arrays.items()}
     assert stored == {"phys2log": ROWS, "layer_ids": [0, 1], "world_size": 2}
     assert [read(tmp_path / name) for name in (TENSORRT_LLM, SGLANG, VLLM)] == [ROWS] * 3
+
+
+def test_dense_layers_have_a_row_for_sglang_alone(tmp_path):
+    layers = range(3, 5)
+    write_placements(tmp_path, Placement(np.array(ROWS), ranks=2), layers, 0)
+    document = yaml.safe_load((tmp_path / TENSORRT_LLM).read_text())
+    assert document["initial_global_assignments"] == {3: ROWS[0], 4: ROWS[1]}
+    assert len(json.loads((tmp_path / SGLANG).read_text())["physical_to_logical_map"]) == 5
+    for file in tmp_path.iterdir():
+        assert read_placement(file).fit(layers, experts=3, ranks=2).experts.tolist() == ROWS
 
 
 def test_other_spellings_of_a_placement(tmp_path):
@@ -54,7 +66,7 @@ def test_other_spellings_of_a_placement(tmp_path):
     ],
 )
 def test_a_placement_that_does_not_fit(tmp_path, name, rows, message):
-    write_placements(tmp_path, Placement(np.array(rows), ranks=2), 0)
+    write_placements(tmp_path, Placement(np.array(rows), ranks=2), range(len(rows)), 0)
     with pytest.raises(InputError, match=message):
         read(tmp_path / name)
 

@@ -20,21 +20,24 @@ def save_rank(file, steps):
 def test_one_step_in_a_file_saved_on_windows_has_no_second_half(tmp_path):
     text = json.dumps({"rank": 0, "logical_count": LOAD}, indent=1)
     (tmp_path / "load.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert read_halves(tmp_path / "load.json", 2, 3).tolist() == [LOAD, IDLE]
+    assert read_halves(tmp_path / "load.json", range(2), 3).tolist() == [LOAD, IDLE]
 
 
 def test_the_unused_steps_of_sglangs_buffer_are_in_neither_half(tmp_path):
     counts = torch.tensor([LOAD, LOAD, OTHER, IDLE, IDLE, IDLE], dtype=torch.int32)
     dump = {"rank": 0, "logical_count": counts, "average_utilization_rate_over_window": None}
     torch.save(dump, tmp_path / "dump.pt")
-    assert read_halves(tmp_path / "dump.pt", 2, 3).tolist() == [[[10, 0, 2], [4, 4, 4]], OTHER]
+    assert read_halves(tmp_path / "dump.pt", range(2), 3).tolist() == [
+        [[10, 0, 2], [4, 4, 4]],
+        OTHER,
+    ]
 
 
 def test_tensorrt_llms_ranks_are_summed_by_iteration(tmp_path):
     save_rank(tmp_path / "rank0.safetensors", {99: LOAD, 100: OTHER})
     save_rank(tmp_path / "rank1.safetensors", {99: OTHER, 100: IDLE})
     save_rank(tmp_path / "cooccurrence_rank0.safetensors", {99: LOAD})
-    assert read_halves(tmp_path, 2, 3).tolist() == [[[5, 3, 1], [3, 3, 3]], OTHER]
+    assert read_halves(tmp_path, range(2), 3).tolist() == [[[5, 3, 1], [3, 3, 3]], OTHER]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def test_tensorrt_llms_ranks_are_summed_by_iteration(tmp_path):
 def test_a_load_that_does_not_fit(tmp_path, counts, message):
     (tmp_path / "load.json").write_text(json.dumps({"logical_count": counts}))
     with pytest.raises(InputError, match=message):
-        read_halves(tmp_path / "load.json", 2, 3)
+        read_halves(tmp_path / "load.json", range(2), 3)
 
 
 @pytest.mark.parametrize(
@@ -69,18 +72,18 @@ def test_a_load_that_does_not_fit(tmp_path, counts, message):
 def test_a_torch_file_that_does_not_fit(tmp_path, dump, message):
     torch.save(dump, tmp_path / "dump.pt")
     with pytest.raises(InputError, match=message):
-        read_halves(tmp_path / "dump.pt", 2, 3)
+        read_halves(tmp_path / "dump.pt", range(2), 3)
 
 
 def test_a_folder_that_does_not_fit(tmp_path):
     file = tmp_path / "rank0.safetensors"
     with pytest.raises(InputError, match="has no rank"):
-        read_halves(tmp_path, 2, 3)
+        read_halves(tmp_path, range(2), 3)
     save_rank(file, {1: LOAD, 2: LOAD[:1]})
     with pytest.raises(InputError, match="iteration 2 lacks layer 1"):
-        read_halves(tmp_path, 2, 3)
+        read_halves(tmp_path, range(2), 3)
     with pytest.raises(InputError, match="give its folder"):
-        read_halves(file, 2, 3)
+        read_halves(file, range(2), 3)
     file.write_bytes(file.read_bytes()[:-4])
     with pytest.raises(InputError, match="not a safetensors file"):
-        read_halves(tmp_path, 2, 3)
+        read_halves(tmp_path, range(2), 3)
