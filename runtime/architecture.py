@@ -281,7 +281,7 @@ class Architecture:
     dense_width: int = 0
 
     def __post_init__(self) -> None:
-        if not self.moe_layers:
+        if self.dense_layers and not self.moe_layers:
             raise InputError(f"the first {self.layers} layers have no experts; keep more of them")
 
     @property
