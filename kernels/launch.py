@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 # A larger grid gains nothing from starting early, and could keep other streams' kernels, which
 # peers may be waiting for, from the SMs.
 MOST_EARLY_PROGRAMS = 8192
+TRITON: str = triton.__version__
 _compiling = False
 
 
@@ -24,6 +25,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         able = _can_launch_early()
         early = able and math.prod(grid) <= MOST_EARLY_PROGRAMS
         kernel.run(*args, grid=grid, warmup=_compiling, PDL=able, launch_pdl=early, **constants)
+
+
+def adopt(kernel: Any) -> None:
+    """Makes `compile_only` hold for a kernel that another project's code launches."""
+    run = kernel.run
+    kernel.run = lambda *args, warmup, **named: run(*args, warmup=warmup or _compiling, **named)
 
 
 @triton.jit

@@ -1,94 +1,125 @@
-"""The search for one op's launch settings at one token count."""
+"""The search for one op's launch settings at one token count. It sees the GPU only as a `Timer`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations, product
+from typing import NamedTuple, Protocol
 
-from torch import Tensor
-from triton.errors import TritonError
+from bringup.kernels.table import Settings, Space
 
-from bringup.kernels.launch import compile_only
-from bringup.kernels.table import Settings, Table
-from bringup.kernels.timing import microseconds
-
-Space = Mapping[str, Sequence[int]]
 NOISE = 0.01  # a smaller gain is not believed
-TOLERANCE = 0.03  # of a winner's output, relative to the reference's
+MARGIN = 0.05  # a candidate that is this much behind at a glance is dropped
+GLANCE, REPLAYS = 2, 7  # replays of a graph in a first timing, and in a full one
+TURNS = 5  # of the fresh timing that decides
 
 
-@dataclass(frozen=True)
-class Problem:
-    key: str
+class Timer(Protocol):
+    def prepare(self, candidates: list[Settings]) -> list[Settings]:
+        """Compiles those that are worth timing, and returns them."""
+
+    def time(self, settings: Settings, replays: int) -> float:
+        """Microseconds; infinite if the settings do not run."""
+
+    def is_right(self, settings: Settings) -> bool:
+        """Whether the output is the reference's."""
+
+
+class Unusable(Exception):
+    """Settings that do not compile or load. They have done no harm."""
+
+
+class Case(NamedTuple):
+    key: str  # the op, its format and its shape
     tokens: int
     space: Space
-    default: Settings
-    calls: Sequence[Callable[[Table], object]]  # the op, on inputs that together outgrow L2
-    check: Callable[[Table], tuple[Tensor, Tensor]]  # the op's output, and its reference's
-
-    def table(self, settings: Settings) -> Table:
-        return Table({self.key: {self.tokens: settings}})
+    default: Settings  # may lie outside the space
 
 
 class Outcome(NamedTuple):
     settings: Settings
-    default_us: float
+    default_us: float | None  # None if the default does not work
     tuned_us: float
 
 
-def search(problem: Problem, hint: Settings | None) -> Outcome:
-    """`hint` is what won at a similar token count."""
-    starts = [problem.default, *filter(None, [hint])]
-    ranked = climb(problem.space, starts, partial(_time_all, problem))
-    winner = next((settings for settings in ranked if _is_right(problem, settings)), None)
-    if winner is None:
-        raise RuntimeError(f"{problem.key} differs from its reference at {problem.tokens} tokens")
-    # The best of many timings flatters it, so both are timed afresh, in turns.
-    pairs = [(_time(problem, problem.default), _time(problem, winner)) for _ in range(3)]
-    default_us, tuned_us = (sorted(times)[1] for times in zip(*pairs, strict=True))
-    if tuned_us > default_us * (1 - NOISE) and _is_right(problem, problem.default):
-        return Outcome(problem.default, default_us, default_us)
-    return Outcome(winner, default_us, tuned_us)
+def search(
+    case: Case, timer: Timer, hints: Sequence[Settings] = (), holder: Settings | None = None
+) -> Outcome | None:
+    """Climbs from the default and from what won at similar token counts. None if nothing works.
+
+    Given the `holder`, an earlier search's winner, it looks further for settings that beat it.
+    """
+    race, known = Race(timer), [case.default, *filter(None, [holder])]
+    race.enter([*known, *hints])
+    moves = (_one_change, _two_steps) if holder else (_one_change,)
+    least_gain = NOISE / 4 if holder else NOISE  # small gains add up, but each costs a round
+    while any(
+        race.enter(move(case.space, race.best or case.default)) > least_gain for move in moves
+    ):
+        pass
+    return _confirm(timer, [*known, race.best]) if race.best else None
 
 
-def climb(
-    space: Space, starts: Sequence[Settings], time_all: Callable[[list[Settings]], list[float]]
-) -> list[Settings]:
-    """Tries every change of one setting to the best so far, until none gains. Fastest first."""
-    times: dict[tuple[int, ...], float] = {}
+class Race:
+    """The fastest right settings so far. No candidate is entered twice."""
 
-    def fastest(candidates: Sequence[Settings]) -> Settings:
-        points = [tuple(candidate[name] for name in space) for candidate in candidates]
-        new = [point for point in dict.fromkeys(points) if point not in times]
-        times.update(zip(new, time_all([named(point) for point in new]), strict=True))
-        return named(min(points, key=times.__getitem__))
+    def __init__(self, timer: Timer) -> None:
+        self.best: Settings | None = None
+        self._timer, self._entered = timer, list[Settings]()
+        self._best_us = self._glance_us = math.inf
 
-    def named(point: tuple[int, ...]) -> Settings:
-        return dict(zip(space, point, strict=True))
-
-    best, before = fastest(starts), math.inf
-    while True:
-        best = fastest([best, *(best | {name: v} for name in space for v in space[name])])
-        if (now := min(times.values())) >= before * (1 - NOISE):
-            return [named(p) for p in sorted(times, key=times.__getitem__) if times[p] < math.inf]
-        before = now
-
-
-def _time_all(problem: Problem, candidates: list[Settings]) -> list[float]:
-    with compile_only(ignore_errors=True):
-        for settings in candidates:
-            problem.calls[0](problem.table(settings))
-    return [_time(problem, settings) for settings in candidates]
+    def enter(self, candidates: Iterable[Settings]) -> float:
+        """The share of the best time that they take off."""
+        new = [each for each in _distinct(candidates) if each not in self._entered]
+        self._entered += new
+        before = self._best_us
+        glances = [(self._timer.time(each, GLANCE), each) for each in self._timer.prepare(new)]
+        for glance, settings in sorted(glances, key=lambda pair: pair[0]):
+            if glance >= self._glance_us * (1 + MARGIN):
+                break
+            us = self._timer.time(settings, REPLAYS)
+            if us < self._best_us and self._timer.is_right(settings):
+                # A glance can run slow, being cold, or fast, by luck.
+                self.best, self._best_us, self._glance_us = settings, us, max(glance, us)
+        return 1 - self._best_us / before if self._best_us < before else 0.0
 
 
-def _time(problem: Problem, settings: Settings) -> float:
-    try:
-        return microseconds([partial(call, problem.table(settings)) for call in problem.calls])
-    except TritonError:  # it needs more shared memory than there is, or does not compile
-        return math.inf
+def in_turns(timer: Timer, contenders: Sequence[Settings]) -> list[list[float]]:
+    """Fresh times for each, sorted. Taking turns spreads the GPU's drift over all of them."""
+    turns = [[timer.time(each, REPLAYS) for each in contenders] for _ in range(TURNS)]
+    return [sorted(times) for times in zip(*turns, strict=True)]
 
 
-def _is_right(problem: Problem, settings: Settings) -> bool:
-    actual, expected = (x.float() for x in problem.check(problem.table(settings)))
-    return bool((actual - expected).norm() <= TOLERANCE * expected.norm())
+def _confirm(timer: Timer, contenders: list[Settings]) -> Outcome | None:
+    """The best of many timings flatters it. So the default, which is first, must lose afresh."""
+    right = [each for each in _distinct(contenders) if timer.is_right(each)]
+    winner, held, default_us = None, [math.inf] * TURNS, None
+    for settings, times in zip(right, in_turns(timer, right), strict=True):
+        if math.isinf(times[-1]):
+            continue
+        us = statistics.median(times)
+        if settings == contenders[0]:
+            default_us = us
+        # The two ranges must not overlap, but for one outlier of each.
+        if us < statistics.median(held) * (1 - NOISE) and times[-2] < held[1]:
+            winner, held = settings, times
+    return Outcome(winner, default_us, statistics.median(held)) if winner else None
+
+
+def _one_change(space: Space, centre: Settings) -> Iterator[Settings]:
+    return (centre | {name: value} for name in space for value in space[name])
+
+
+def _two_steps(space: Space, centre: Settings) -> Iterator[Settings]:
+    """Two settings move to a next value: a larger tile may gain only with more warps."""
+    steps = {}
+    for name, values in space.items():
+        lower = sorted(value for value in values if value < centre[name])
+        steps[name] = lower[-1:] + sorted(value for value in values if value > centre[name])[:1]
+    for names in combinations(space, 2):
+        for pair in product(*map(steps.__getitem__, names)):
+            yield centre | dict(zip(names, pair, strict=True))
+
+
+def _distinct(candidates: Iterable[Settings]) -> list[Settings]:
+    return list({frozenset(each.items()): each for each in candidates}.values())

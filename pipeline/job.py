@@ -116,7 +116,7 @@ class Job:
                 start_engine=engine,
             )
             metrics = {name: float(value) for name, value in step.stage.run(context).items()}
-            precision = {}
+            precision, machine = {}, self._machine()
             if step.stage.needs == "engine":
                 from bringup.runtime.engine import Engine
 
@@ -126,11 +126,14 @@ class Job:
                         "activations": ours.info.activations,
                         "kv_cache": ours.info.kv_dtype,
                     }
+                    if ours.info.kernels == "triton":
+                        machine["launch_table"] = ours.info.launch_table
+                        context.say(f"launch table: {ours.info.launch_table}")
                     metrics |= rebalancing.report(ours.rounds, self.setup, context.dir)
                     ours.rounds.clear()
             seconds = time.monotonic() - start
             step.require_same_files(self.setup, store)
-            result.publish(Manifest(metrics, seconds, {}, precision, began, self._machine()))
+            result.publish(Manifest(metrics, seconds, {}, precision, began, machine))
         finally:
             result.discard()
         self._emit("end", stage=step.name, status="done")
@@ -149,8 +152,11 @@ class Job:
             config = source.stage.configure(config, source.dir)
         if self.setup.engine.is_native:
             return Engine(config, self._progress("loading the model"))
+        setup = self.setup
+        if "tune" in inputs:
+            setup = replace(setup, engine=replace(setup.engine, tuned=str(inputs["tune"].dir)))
         placement = inputs["place"].dir if "place" in inputs else None
-        return connected(self.setup, config, placement, self.folder)
+        return connected(setup, config, placement, self.folder)
 
     def _progress(self, label: str) -> Progress:
         last = 0.0

@@ -72,6 +72,11 @@ class Task:
         return Resources(nodes, ranks, on_gpu * (1 if engine.share_gpu else ranks))
 
     @property
+    def spreads(self) -> bool:
+        """Whether it ends sooner with more GPUs than its resources ask for."""
+        return self.kind == "tune"
+
+    @property
     def flags(self) -> dict[str, Any]:
         return self.cluster.flags(self.kind, self.resources)
 

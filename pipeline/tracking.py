@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 SMALL_FILE = 2**20
 BULKY = ("model.config", "engine.preset")  # as parameters, they would drown those that vary
+MACHINE_TAGS = ("slurm_job_id", "gpus", "launch_table")
 # With these, a saved config runs as it is.
 HYDRA = {"hydra": {"output_subdir": None, "run": {"dir": "."}, "job_logging": {"version": 1}}}
 
@@ -147,7 +148,7 @@ class Tracker:
         tags, metrics = {"status": step.status, "note": redact(step.remark)}, []
         if manifest := step.manifest:
             tags |= {"dir": str(step.dir), **manifest.precision}
-            tags |= {key: manifest.machine.get(key, "") for key in ("slurm_job_id", "gpus")}
+            tags |= {key: manifest.machine.get(key, "") for key in MACHINE_TAGS}
             for name, size in manifest.files.items():
                 if size <= SMALL_FILE and not name.endswith(".safetensors"):
                     folder = str(Path(step.name, name).parent)
@@ -164,6 +165,7 @@ class Tracker:
                 Metric(re.sub(r"[^\w./ -]", "_", f"{prefix}/{key}"), value, when, at)
                 for key, series in points.items()
                 for at, value in series
+                if value is not None  # a gap in a series
             ]
         named = [RunTag(f"{step.name}/{key}", value) for key, value in tags.items() if value]
         self._client.log_batch(run, metrics=metrics, tags=named)

@@ -37,7 +37,7 @@ class EngineConfig:
     exchange: str = "auto"  # or "collectives", even between GPUs that could be one-sided
     share_gpu: bool = False  # all ranks take turns on the first GPU
     stall_seconds: float = 120.0  # that the ranks may go without progress, once they have loaded
-    launch_table: Path | None = None  # None uses the kernels' default settings
+    launch_table: str = "shipped"  # or the kernels' "defaults", or a file from `tune`
     max_sequences: int = 256  # running at once, on each rank
     max_step_tokens: int = 8192  # in one step, on each rank
     max_length: int = 40960  # of a prompt and its completion; the model's own limit also holds

@@ -1,22 +1,21 @@
-"""Finds launch settings for every op of a model that has some."""
+"""What there is to tune for a model, as a tuning worker loads it onto its GPU."""
 
-import heapq
-import statistics
-import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
-from pathlib import Path
+from itertools import chain
 
 import numpy as np
 import torch
 
 from bringup.kernels import problems
-from bringup.kernels.search import Problem, search
-from bringup.kernels.table import Table
+from bringup.kernels.foreign import Shard
+from bringup.kernels.foreign import problems as foreign
+from bringup.kernels.launch import TRITON
+from bringup.kernels.timer import GpuTimer, Problem
 from bringup.runtime.architecture import Architecture, DeltaNetSpec, ExpertWeights
-from bringup.runtime.config import ModelSource, Progress, RandomWeights
+from bringup.runtime.config import ModelSource, RandomWeights
 from bringup.runtime.layers.block import MIXERS
+from bringup.runtime.tuner.worker import Loaded, Survey
 from bringup.runtime.weights import open_weights
 
 
@@ -29,32 +28,21 @@ class Target:
     load: np.ndarray  # [layers, experts] tokens routed
 
 
-@torch.inference_mode()
-def tune(
-    target: Target, token_counts: Collection[int], seconds: float, path: Path, progress: Progress
-) -> dict[str, float]:
-    """Writes the table, and returns the times. Small counts go first, in case time runs out."""
-    torch.manual_seed(0)
-    deadline, ops = time.monotonic() + seconds, list(_problems(target))
-    table = Table(gpu=torch.cuda.get_device_name(), triton=version("triton"))
-    counts, untuned = sorted(token_counts), 0
-    metrics: dict[str, float] = {}
-    gains: list[float] = []
-    for problem in heapq.merge(*ops, key=lambda problem: problem.tokens):
-        if problem.tokens not in counts:
-            continue
-        if gains and time.monotonic() > deadline:
-            untuned += 1
-            continue
-        progress(counts.index(problem.tokens), len(counts))
-        tuned = table.entries.setdefault(problem.key, {})
-        outcome = search(problem, hint=next(reversed(tuned.values()), None))
-        tuned[problem.tokens] = outcome.settings
-        name = f"{problem.key.replace('=', '').replace(' ', '_')}.{problem.tokens}"
-        metrics |= {f"{name}.default_us": outcome.default_us, f"{name}.tuned_us": outcome.tuned_us}
-        gains.append(outcome.default_us / outcome.tuned_us)
-    table.save(path)
-    return {"mean_speedup": statistics.geometric_mean(gains), "untuned": untuned} | metrics
+def load_native(target: Target, file: str) -> Loaded:
+    return _loaded(chain.from_iterable(_problems(target)), file)
+
+
+def load_foreign(engine: str, shard: Shard, load: list[list[int]]) -> Loaded:
+    kernel = foreign.KERNELS[engine](shard)
+    made = foreign.expert_problems(engine, kernel, shard, torch.tensor(load))
+    return _loaded(made, kernel.file())
+
+
+def _loaded(made: Iterator[Problem], file: str) -> Loaded:
+    torch.manual_seed(0)  # so that every worker has the same inputs
+    gpu = torch.cuda.get_device_properties()
+    timers = {each.case[:2]: GpuTimer(each, gpu.shared_memory_per_block_optin) for each in made}
+    return Survey(gpu.name, TRITON, file, [each.problem.case for each in timers.values()]), timers
 
 
 def _problems(target: Target) -> Iterator[Iterator[Problem]]:

@@ -17,6 +17,8 @@ preset:
     - --max-running-requests={{ engine.max_sequences * dp }}
     - --chunked-prefill-size={{ engine.max_step_tokens * dp }}
     - "{% if engine.tuned %} --moe-runner-backend=triton {% endif %}"
+    # As one more routed expert, it would change the name of the file.
+    - "{% if engine.tuned and moe.shared_width %} --disable-shared-experts-fusion {% endif %}"
     - "{% if placement %} --init-expert-location={{ placement }}/placement_sglang.json {% endif %}"
     - "{% if placement %} --ep-num-redundant-experts={{ slots - moe.experts }} {% endif %}"
     - "{% if eplb.layer_updates_per_iter %} --enable-eplb {% endif %}"

@@ -70,9 +70,9 @@ class Local:
             with suppress(BlockingIOError):
                 locks.enter_context(locked(self._locks / gpu.id.replace("/", "-"), wait=False))
                 free.append(gpu.id)
-            if len(free) == count:
-                return free
-        return None
+            if len(free) == count and not task.spreads:
+                break
+        return free if len(free) >= count else None
 
     def _submit(self, task: Task, devices: list[str], locks: ExitStack) -> _Running:
         job = replace(task.job(self._logs), launcher_pid=os.getpid(), devices=",".join(devices))

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 
 from bringup.runtime.config import EngineConfig
 
@@ -37,6 +38,7 @@ class EngineSettings:
     max_step_tokens: int = EngineConfig.max_step_tokens
     max_length: int = EngineConfig.max_length
     cache_tokens: int | None = EngineConfig.cache_tokens
+    launch_table: str = EngineConfig.launch_table  # `tune`'s replaces the shipped ones
     url: str | None = None
     model: str | None = None  # the name at `url`; by default, the first that it lists
     tp: int = 1  # ranks that share one attention; the groups are data-parallel
@@ -53,6 +55,11 @@ class EngineSettings:
     @property
     def is_url(self) -> bool:
         return self.name == "url"
+
+    @property
+    def launch_table_file(self) -> Path | None:
+        is_file = self.launch_table not in ("shipped", "defaults")
+        return Path(self.launch_table).expanduser() if is_file else None
 
 
 # The settings that go to our own engine. `model` is in both, with two meanings.
