@@ -6,22 +6,23 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-import bringup.conf
 from bringup.errors import InputError
 from bringup.pipeline import manage
 from bringup.pipeline.config import parse, schema
+from bringup.pipeline.groups import OURS, PluginGroups, config_files
 from bringup.pipeline.launch import LaunchError, launch, naming
 from bringup.pipeline.redaction import redact
 from bringup.pipeline.signals import on_stop_signals, quit_now
+from bringup.runtime.plugins import FAMILY, STAGE, plugins
 
 MULTIRUN = ("-m", "--multirun")
 MOST_MEMBERS = 1000
@@ -30,12 +31,14 @@ MOST_MEMBERS = 1000
 def main() -> None:
     """Hydra would run a sweep's members one by one, so it is shown only the first."""
     arguments = sys.argv[1:]
-    if set(arguments) & {"-h", "--help"}:
-        return print(_help())
-    ConfigStore.instance().store("schema", schema())
     with _short_errors():
+        if set(arguments) & {"-h", "--help"}:
+            return print(_help())
         if arguments and arguments[0] in manage.COMMANDS:
             return manage.run(*arguments)
+        config_files()  # refuses those that clash
+        Plugins.instance().register(PluginGroups)
+        ConfigStore.instance().store("schema", schema())
         members = {}
         if set(arguments) & set(MULTIRUN):
             overrides = [each for each in arguments if re.match("~|[^-].*=", each)]
@@ -62,12 +65,14 @@ def main() -> None:
 
 def _help() -> str:
     """Hydra's own takes most of a second to list the groups."""
-    conf = Path(bringup.conf.__file__).parent
-    groups = (
-        f"{group}: {', '.join(sorted(file.stem for file in (conf / group).glob('*.yaml')))}"
+    files = config_files()
+    choices = {
+        group: [file.stem for file in files if str(file.parent) == group]
         for group in ("model", "quant", "eplb", "engine", "cluster")
-    )
-    return (conf / "help.txt").read_text() + "\n".join(groups)
+    }
+    choices |= {"added families": [*plugins(FAMILY)], "added stages": [*plugins(STAGE)]}
+    lines = (f"{title}: {', '.join(sorted(names))}" for title, names in choices.items() if names)
+    return (OURS / "help.txt").read_text() + "\n".join(lines)
 
 
 def expand(overrides: list[str]) -> dict[str, list[str]]:

@@ -102,7 +102,8 @@ class Config:
 
 @cache
 def schema() -> DictConfig:
-    sections = [(name, kind, field(default_factory=kind)) for name, kind in stage_types().items()]
+    kinds = stage_types(settings=(*dir(Config()), "hydra", "defaults"))
+    sections = [(name, kind, field(default_factory=kind)) for name, kind in kinds.items()]
     root = OmegaConf.structured(make_dataclass("Config", sections, bases=(Config,), frozen=True))
     for node in _nodes(root):  # OmegaConf would refuse overrides of a frozen dataclass
         OmegaConf.set_readonly(node, None)

@@ -18,6 +18,7 @@ from bringup.pipeline.stage import Conclusion, Stage
 from bringup.pipeline.store import Manifest, Result, Store, digest
 from bringup.runtime.checkpoint.layouts import LAYOUTS
 from bringup.runtime.config import EngineConfig, RandomWeights
+from bringup.runtime.plugins import FAMILY, STAGE, plugins
 from bringup.runtime.tokenizer import read_tokenizer
 
 Status = Literal["planned", "cached", "skipped", "done", "failed"]
@@ -123,7 +124,8 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
     steps = _steps(config, setup)
     code = store.remember("code", lambda: Code(store.workdir))
     machine = environment(gpus[: setup.ranks]) if cluster.is_local else cluster.hardware()
-    measured_on = machine, libraries(), code.hash("kernels/", "runtime/")
+    measured_on = machine, libraries(), code.hash("bringup/kernels/", "bringup/runtime/")
+    family, added_stages = plugins(FAMILY).get(setup.config["model_type"]), plugins(STAGE)
     forced = set(config.force)
     for step in steps:
         stage = step.stage
@@ -134,6 +136,7 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         }
         inputs = {other.name: other.key for other in step.inputs}
         parts = [step.name, stage.version, asdict(stage) | files, inputs, stage.depends_on(setup)]
+        parts += (code.hash_of(each) for each in (family, added_stages.get(step.name)) if each)
         if stage.measures or stage.needs == "engine":
             parts.append(measured_on)
         if stage.needs == "engine":
@@ -181,7 +184,11 @@ def _steps(config: Config, setup: Setup) -> list[Step]:
     engine_inputs = ("convert", "place", *(["tune"] if "tune" in config.stages else []))
     steps: dict[str, Step] = {}
 
-    def add(name: str) -> Step:
+    def add(name: str, *readers: str) -> Step:
+        if name not in sections:
+            raise InputError(f"the stage {readers[-1]} has the input {name!r}, which is no stage")
+        if name in readers:
+            raise InputError(f"stages are each other's inputs: {' -> '.join((*readers, name))}")
         if name not in steps:
             step = Step(name, stage := sections[name])
             if reason := _skip(stage, setup):
@@ -189,7 +196,8 @@ def _steps(config: Config, setup: Setup) -> list[Step]:
             else:
                 stage.check(setup)
                 implied = engine_inputs if stage.needs == "engine" else ()
-                inputs = [add(other) for other in dict.fromkeys(implied + stage.inputs(setup))]
+                names = dict.fromkeys((*implied, *stage.inputs(setup)))
+                inputs = [add(other, *readers, name) for other in names]
                 step.inputs = [other for other in inputs if other.status != "skipped"]
             steps[name] = step
         return steps[name]

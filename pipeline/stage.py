@@ -1,25 +1,31 @@
 """What a stage declares, and the context that it runs in.
 
 Each module in `stages/` defines one `Stage`. Its name is the module's, and its fields are the
-config section of that name. The launcher imports them all, so slow imports belong inside `run`.
+config section of that name; a plug-in's has the name of its entry point. The launcher imports them
+all, so slow imports belong inside `run`.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from keyword import iskeyword
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, get_args
+
+from omegaconf import OmegaConf
 
 from bringup.pipeline import stages
 from bringup.pipeline.setup import Setup
 from bringup.runtime.config import EngineConfig, Progress
+from bringup.runtime.plugins import STAGE, Plugin, plugins
 
 if TYPE_CHECKING:
     from bringup.pipeline.engines.external import External
     from bringup.runtime.engine import Engine
 
 Metrics = dict[str, float]
+Needs = Literal["cpu", "device", "engine"]
 
 
 class Conclusion(NamedTuple):
@@ -48,7 +54,7 @@ class Stage:
 
     # "device" is one GPU, where the run has any. "engine" is all ranks, and implies the inputs
     # `convert` and `place`, and `tune` if the run includes it.
-    needs: ClassVar[Literal["cpu", "device", "engine"]] = "cpu"
+    needs: ClassVar[Needs] = "cpu"
     measures: ClassVar[bool] = False  # also keyed by hardware, libraries and code, as "engine" is
     reads_weights: ClassVar[bool] = True  # a hub checkpoint is downloaded only for such stages
     follows: ClassVar[str | None] = None  # a stage that brings this one along, unless it skips
@@ -99,7 +105,8 @@ class Stage:
         return engine
 
 
-def stage_types() -> dict[str, type[Stage]]:
+def stage_types(settings: Collection[str] = ()) -> dict[str, type[Stage]]:
+    """Ours, then the plug-ins'. `settings` are the config's other names, which none may take."""
     found = {}
     for entry in pkgutil.iter_modules(stages.__path__):
         module = importlib.import_module(f"{stages.__name__}.{entry.name}")
@@ -107,4 +114,22 @@ def stage_types() -> dict[str, type[Stage]]:
             is_stage = isinstance(value, type) and issubclass(value, Stage)
             if is_stage and value.__module__ == module.__name__:
                 found[entry.name] = value
-    return found
+    added = plugins(STAGE, taken=(*found, *settings))
+    return found | {name: _checked(plugin) for name, plugin in added.items()}
+
+
+def _checked(plugin: Plugin) -> type[Stage]:
+    if not plugin.entry.name.isidentifier() or iskeyword(plugin.entry.name):
+        raise plugin.error("needs a name that is a Python identifier")
+    kind = plugin.load()
+    if not (isinstance(kind, type) and issubclass(kind, Stage)):
+        raise plugin.error("is not a subclass of Stage")
+    if "__dataclass_fields__" not in vars(kind):  # its settings would be left out of the key
+        raise plugin.error("lacks @dataclass(frozen=True)")
+    if kind.run is Stage.run:
+        raise plugin.error("has no `run`")
+    if kind.needs not in get_args(Needs):
+        raise plugin.error(f"has needs={kind.needs!r}, not one of: {', '.join(get_args(Needs))}")
+    with plugin.blamed("needs a default and a type that OmegaConf takes for each field"):
+        OmegaConf.structured(kind())
+    return kind
