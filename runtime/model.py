@@ -27,15 +27,27 @@ class Embedding:
         return Stream(self.table.index_select(0, tokens) * self.scale)
 
 
+class Head:
+    def __init__(self, build: Builder) -> None:
+        model, self.ops = build.architecture, build.ops
+        weights, self.scale = model.outer_weights(), model.logit_scale
+        self.norm = build.norm(weights["norm"])
+        self.weight = build.pack(weights["embedding" if model.tied_head else "head"])
+
+    def states(self, stream: Stream) -> Tensor:
+        return self.ops.add_norm(*stream, self.norm)[1].values
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = self.ops.linear(Rows(states), self.weight)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
 class Model:
     def __init__(self, build: Builder, progress: Progress) -> None:
         self.architecture = model = build.architecture
         self.ops, self.device = build.ops, build.device
         self.slots = build.exchange.placement.slots_per_rank
-        weights = model.outer_weights()
-        self.embedding = Embedding(build)
-        self.norm = build.norm(weights["norm"])
-        self.head = build.pack(weights["embedding" if model.tied_head else "head"])
+        self.embedding, self.head = Embedding(build), Head(build)
         self.blocks: list[Block] = []
         for layer in range(model.layers):
             beacon.enter(f"loading layer {layer}")
@@ -58,11 +70,10 @@ class Model:
         stream = self.embedding(tokens)
         for block, cache in zip(self.blocks, caches, strict=True):
             stream = block(stream, cache, batch)
-        return self.ops.add_norm(*stream, self.norm)[1].values
+        return self.head.states(stream)
 
     def logits(self, states: Tensor) -> Tensor:
-        logits, scale = self.ops.linear(Rows(states), self.head), self.architecture.logit_scale
-        return logits if scale == 1 else logits.mul_(scale)
+        return self.head.logits(states)
 
     def active_slots(self) -> Tensor:
         """How many of this rank's slots got a token in the latest batch, summed over layers."""

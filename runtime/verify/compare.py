@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from bringup.errors import InputError
-from bringup.kernels.linear import Rows
 from bringup.kernels.terms import Terms
 from bringup.runtime.config import EngineConfig, Progress
 from bringup.runtime.layers.block import Block, Stream
 from bringup.runtime.layers.builder import Builder
 from bringup.runtime.layers.moe import Moe
-from bringup.runtime.model import Embedding
+from bringup.runtime.model import Embedding, Head
 from bringup.runtime.rank import builder
 from bringup.runtime.verify.oracle import Oracle, Trace
 from bringup.runtime.walk import Walk
@@ -77,7 +76,7 @@ class _Runtime:
         return found | {"stream": self._error(self._advance(block), theirs.after)}
 
     def head(self, last: Tensor, oracle: Oracle) -> dict[str, float]:
-        head = _Head(self._build)
+        head = Head(self._build)
 
         def states(streams: Sequence[Stream]) -> tuple[Tensor, ...]:
             normed = [head.states(stream) for stream in streams]
@@ -143,17 +142,3 @@ class _Runtime:
 
     def _join(self, by_step: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(by_step))[self._order]
-
-
-class _Head:
-    def __init__(self, build: Builder) -> None:
-        model, self._ops = build.architecture, build.ops
-        weights, self._scale = model.outer_weights(), model.logit_scale
-        self._norm = build.norm(weights["norm"])
-        self._weight = build.pack(weights["embedding" if model.tied_head else "head"])
-
-    def states(self, stream: Stream) -> Tensor:
-        return self._ops.add_norm(*stream, self._norm)[1].values
-
-    def logits(self, states: Tensor) -> Tensor:
-        return self._ops.linear(Rows(states), self._weight).mul_(self._scale)
