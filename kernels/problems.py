@@ -1,6 +1,6 @@
 """The ops that have launch settings, on made-up inputs of a model's shapes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 
 import torch
@@ -54,8 +54,8 @@ def expert_problems(
     copies = _expert_copies(weights)
     for tokens in TOKEN_COUNTS:
         x = activations(tokens, mlps[0][0].shape[1], weights.gate_up[0].fp8_input)
-        layers = torch.linspace(0, len(load) - 1, len(copies)).long()
-        routes = [own_routes(draw_routes(load[n], tokens, top_k), len(mlps), ranks) for n in layers]
+        drawn = [draw_routes(each, tokens, top_k) for each in some_layers(load, len(copies))]
+        routes = busiest_first(own_routes(each, len(mlps), ranks) for each in drawn)
         calls = [partial(experts.experts, x, *each) for each in zip(routes, copies, strict=True)]
         default = experts.default_settings(tokens * top_k // ranks, weights)
         check = _checker(calls[0], partial(REFERENCE.experts, x, routes[0], plain))
@@ -113,6 +113,15 @@ def own_routes(routes: Routes, slots: int, ranks: int) -> Routes:
     """As they reach the first rank."""
     own = routes.slots < slots
     return Routes(torch.where(own, routes.slots, -1), routes.weights * own, ranks)
+
+
+def some_layers(load: Tensor, count: int) -> Tensor:
+    return load[torch.linspace(0, len(load) - 1, count).long()]
+
+
+def busiest_first(routes: Iterable[Routes]) -> list[Routes]:
+    """The first call is the one checked, and a few tokens may send this rank nothing."""
+    return sorted(routes, key=lambda each: int((each.slots < 0).sum()))
 
 
 def random_delta_weights(key_heads: int, heads: int, size: int, taps: int) -> DeltaWeights:

@@ -33,10 +33,10 @@ def expert_problems(name: str, kernel: Kernel, shard: Shard, load: Tensor) -> It
         [_weights(shard, *shape) for shape in shapes]
         for _ in range(min(max(copies, 1), problems.CALLS))
     ]
-    loads = load[torch.linspace(0, len(load) - 1, problems.CALLS).long()]
+    loads = problems.some_layers(load, problems.CALLS)
     for tokens in TOKEN_COUNTS:
         drawn = (problems.draw_routes(each, tokens, shard.top_k) for each in loads)
-        routes = [problems.own_routes(each, shard.slots, 1) for each in drawn]
+        routes = problems.busiest_first(problems.own_routes(each, shard.slots, 1) for each in drawn)
         step = _Step(key, kernel, shard, layers, routes)
         calls = [partial(step.run, call) for call in range(len(routes))]
         tiles = partial(_tiles, layers[0][0].values.itemsize)

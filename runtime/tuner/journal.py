@@ -66,10 +66,11 @@ class Journal:
     def why_skipped(self, case: Case, settings: Settings) -> Skipped | None:
         """A failure holds for all the op's token counts, since each could cost a process.
 
-        A wrong output costs nothing to find, and holds only for its own.
+        A wrong output, or a default that is unusable, costs none and holds only for its own.
         """
+        own_only = ("wrong", "unusable") if settings == case.default else ("wrong",)
         for each in self.skipped:
-            applies = each.kind != "wrong" or each.tokens == case.tokens
+            applies = each.tokens == case.tokens or each.kind not in own_only
             if (each.key, each.settings) == (case.key, settings) and applies:
                 return each
         return None
