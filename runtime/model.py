@@ -47,7 +47,8 @@ class Model:
         self.architecture = model = build.architecture
         self.ops, self.device = build.ops, build.device
         self.slots = build.exchange.placement.slots_per_rank
-        self.embedding, self.head = Embedding(build), Head(build)
+        self.embedding, self._output = Embedding(build), Head(build)
+        self.head = self._output.weight
         self.blocks: list[Block] = []
         for layer in range(model.layers):
             beacon.enter(f"loading layer {layer}")
@@ -70,10 +71,10 @@ class Model:
         stream = self.embedding(tokens)
         for block, cache in zip(self.blocks, caches, strict=True):
             stream = block(stream, cache, batch)
-        return self.head.states(stream)
+        return self._output.states(stream)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.head.logits(states)
+        return self._output.logits(states)
 
     def active_slots(self) -> Tensor:
         """How many of this rank's slots got a token in the latest batch, summed over layers."""
