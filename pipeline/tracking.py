@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 SMALL_FILE = 2**20
+TRACE_SUFFIX = ".trace.json.gz"  # a profile is logged whatever its size
 BULKY = ("model.config", "engine.preset")  # as parameters, they would drown those that vary
 MACHINE_TAGS = ("slurm_job_id", "gpus", "launch_table")
 # With these, a saved config runs as it is.
@@ -150,7 +151,8 @@ class Tracker:
             tags |= {"dir": str(step.dir), **manifest.precision}
             tags |= {key: manifest.machine.get(key, "") for key in MACHINE_TAGS}
             for name, size in manifest.files.items():
-                if size <= SMALL_FILE and not name.endswith(".safetensors"):
+                is_small = size <= SMALL_FILE and not name.endswith(".safetensors")
+                if is_small or name.endswith(TRACE_SUFFIX):
                     folder = str(Path(step.name, name).parent)
                     self._client.log_artifact(run, str(step.dir / name), folder)
             values = manifest.metrics | {"seconds": manifest.seconds}

@@ -7,6 +7,7 @@ import tempfile
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -26,7 +27,7 @@ from bringup.runtime.processes import (
 )
 from bringup.runtime.query import Completion, Delta, Query
 from bringup.runtime.remote import RemoteProcess, await_ranks
-from bringup.runtime.request import ExpertActivity, Finish, RankInfo, Request, Round, Score
+from bringup.runtime.request import ExpertActivity, Finish, Profile, RankInfo, Request, Round, Score
 from bringup.runtime.tokenizer import Detokenizer, load_tokenizer
 from bringup.runtime.worker import Loading, RankLoader, Start, load_rank
 
@@ -170,11 +171,15 @@ class Engine:
 
     async def activity(self) -> ExpertActivity:
         """Running totals, with the active slots summed over the ranks."""
-        for rank in self._ranks:
-            rank.orders.activity_queries += 1
-        self._send_soon()
-        steps, slots = zip(*await self._gather(), strict=True)
+        steps, slots = zip(*await self._ask("activity"), strict=True)
         return ExpertActivity(max(steps), sum(slots))
+
+    async def start_profile(self, after_tokens: int) -> None:
+        """Of the first rank, once it has made this many more tokens."""
+        await self._ask("start_profile", after_tokens)
+
+    async def finish_profile(self, trace: Path) -> Profile | None:
+        return (await self._ask("finish_profile", trace))[0]
 
     async def watch(self) -> None:
         """Waits for as long as the engine works, then raises the reason that it does not."""
@@ -242,6 +247,12 @@ class Engine:
         for rank in self._ranks:
             rank.hang_up()
         stop_all(self._processes, grace)
+
+    async def _ask(self, method: str, *arguments: object) -> list[Any]:
+        for rank in self._ranks:
+            rank.orders.questions.append(methodcaller(method, *arguments))
+        self._send_soon()
+        return await self._gather()
 
     async def _gather(self) -> list[Any]:
         """Each rank's next message that is neither tokens nor progress."""

@@ -25,7 +25,8 @@ from bringup.runtime.layers.builder import Builder
 from bringup.runtime.model import Model
 from bringup.runtime.parallel.exchange import Exchange
 from bringup.runtime.parallel.group import Group
-from bringup.runtime.request import ExpertActivity, RankInfo, Request, Round, Token
+from bringup.runtime.profiler import Profiler
+from bringup.runtime.request import ExpertActivity, Profile, RankInfo, Request, Round, Token
 from bringup.runtime.runner import Result, Runner
 from bringup.runtime.scheduler import Scheduler, Sequence
 from bringup.runtime.weights import open_weights
@@ -72,6 +73,7 @@ class Rank:
         self._lead = int(on_triton)  # steps that the host may be ahead of the device
         self._in_flight: deque[_InFlight] = deque()
         self._activity = ExpertActivity(0, 0)
+        self._profiler: Profiler | None = None
         self.idle = True
         self.info = RankInfo(
             device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
@@ -106,12 +108,23 @@ class Rank:
             largest = Shape(*sizes)
             result = (self._runner.run_scored if scored else self._runner.run)(plan, largest)
             self._in_flight.append(_InFlight(plan.sampled, result, not largest.spans))
+            if self._profiler:
+                self._profiler.after_step(plan, result)
         if len(self._in_flight) <= (self._lead if working else 0):
             return []
         return self._settle(self._in_flight.popleft())
 
     def activity(self) -> ExpertActivity:
         return self._activity
+
+    def start_profile(self, after_tokens: int) -> None:
+        if self._exchange.rank == 0:
+            self._profiler = Profiler(self.model, after_tokens)
+
+    def finish_profile(self, trace: Path) -> Profile | None:
+        beacon.enter("writing the profile")
+        profiler, self._profiler = self._profiler, None
+        return profiler.finish(trace) if profiler else None
 
     def take_rounds(self) -> list[Round]:
         """Those of online rebalancing that have ended since the last call."""

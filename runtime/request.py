@@ -62,3 +62,21 @@ class Round(NamedTuple):
     step: int  # at which it ended
     balance: float  # the busiest rank over the mean rank, for the tokens since the last round
     slots_moved: int  # over all ranks
+
+
+class Cost(NamedTuple):
+    """Totals over the steps of a profile."""
+
+    name: str
+    calls: int
+    us: float
+    read: int  # bytes, or 0 where they are not known
+
+
+class Profile(NamedTuple):
+    whole: Cost  # its calls are the steps
+    kernels: list[Cost]  # slowest first
+    bytes_per_us: float  # that the device can read
+
+    def share_of_floor(self, cost: Cost) -> float:
+        return cost.read / self.bytes_per_us / cost.us

@@ -15,6 +15,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,7 +46,7 @@ class Start(NamedTuple):
 class Orders:
     add: list[Request] = field(default_factory=list)
     abort: list[int] = field(default_factory=list)
-    activity_queries: int = 0
+    questions: list[methodcaller] = field(default_factory=list)  # for the `Rank`; each is answered
 
 
 class Loading(NamedTuple):
@@ -115,8 +116,8 @@ def run(pipe: Pipe) -> None:
                 rank.add(request)
             for request_id in orders.abort:
                 rank.abort(request_id)
-            for _ in range(orders.activity_queries):
-                pipe.send(rank.activity())
+            for question in orders.questions:
+                pipe.send(question(rank))
         if tokens := rank.step():
             pipe.send(list(map(tuple, tokens)))  # plain tuples pickle several times faster
         for finished in rank.take_rounds():

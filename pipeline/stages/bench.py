@@ -4,6 +4,7 @@ import json
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,17 +36,22 @@ class Bench(Workload, Stage):
     seed: int = 0  # of the prompts and their arrivals
     prompts: str | None = None  # a file, in place of `input_tokens` random ones
     ladder: list[int] = field(default_factory=list)  # more concurrencies to measure
+    profile: bool = False  # after the timed runs, in one more
 
     def check(self, setup: Setup) -> None:
         if self.seed < 0:
             raise InputError(f"bench.seed must be 0 or more, not {self.seed}")
+        if self.profile and not setup.engine.is_native:
+            raise InputError(f"bench.profile needs engine=native, not engine={setup.engine.name}")
         try:
             self.validate(setup.max_length)
             for point in self._points():
                 point.validate(setup.max_length)
         except InputError as error:
             raise InputError(f"bench: {error}") from None
-        wanted = sum(point.total_requests for point in self._points())
+        wanted = (
+            sum(point.total_requests for point in self._points()) + self.profile * self.requests
+        )
         if self.prompts and len(texts := self._texts()) < wanted:
             raise InputError(
                 f"bench.prompts has {len(texts)} different prompts, and the warm-ups and repeats "
@@ -60,8 +66,8 @@ class Bench(Workload, Stage):
             context.say(
                 f"only bench.requests={self.requests} are in flight, not {self.concurrency}"
             )
-        metrics: Metrics = {}
-        for result in context.engine.run(self._measure(context)):
+        results, metrics = context.engine.run(self._measure(context))
+        for result in results:
             own = (concurrency := result["max_concurrency"]) == self.concurrency
             name = "result.json" if own else f"result_c{concurrency}.json"
             result["random_weights"] = context.setup.random_weights
@@ -83,8 +89,10 @@ class Bench(Workload, Stage):
     def _texts(self) -> list[str]:
         return list(dict.fromkeys(read_prompts(prompts_file(str(self.prompts)))))
 
-    async def _measure(self, context: Context) -> list[dict[str, Any]]:
+    async def _measure(self, context: Context) -> tuple[list[dict[str, Any]], Metrics]:
+        """Each point's result, and the profile's metrics."""
         from bringup.pipeline.bench.measure import measure
+        from bringup.pipeline.bench.profile import profile
 
         # Another server may remember the prompts of an earlier launch.
         rng = np.random.default_rng(None if context.setup.engine.is_url else self.seed)
@@ -96,11 +104,14 @@ class Bench(Workload, Stage):
             prompts = self.random_prompts(context.setup.architecture.vocab_size, rng)
         async with _target(context) as (target, engine):
             try:
-                return [
-                    await measure(target, point, prompts, rng, context.progress)
-                    | {"engine": engine}
-                    for point in self._points()
-                ]
+                run = partial(measure, target, prompts=prompts, rng=rng, progress=context.progress)
+                results = {point.concurrency: await run(point) for point in self._points()}
+                metrics: Metrics = {}
+                if self.profile:
+                    once = partial(run, replace(self, repeats=1, warmup_requests=0))
+                    tokens = results[self.concurrency]["total_output_tokens"]
+                    metrics = await profile(context, once, tokens)
+                return [result | {"engine": engine} for result in results.values()], metrics
             finally:
                 if error := context.engine.error:  # of which failed requests are only the symptom
                     raise error
