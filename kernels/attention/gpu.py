@@ -176,10 +176,11 @@ def _rotated(heads, dims, Norm, eps, rotary, PAIRS: tl.constexpr):
 @triton.jit
 def _queries(Queries, Latent, heads, live, SIZE: tl.constexpr, VALUE: tl.constexpr):
     """Of [n, 1] heads: [n, SIZE] for the keys, and if there are any, [n, VALUE] for the values."""
-    q = (tl.load(Queries + heads * SIZE + tl.arange(0, SIZE), live, 0.0),)
-    if Latent is not None:
-        q = (q[0], tl.load(Latent + heads * VALUE + tl.arange(0, VALUE), live, 0.0))
-    return q
+    q = tl.load(Queries + heads * SIZE + tl.arange(0, SIZE), live, 0.0)
+    if Latent is None:
+        return (q,)
+    else:
+        return q, tl.load(Latent + heads * VALUE + tl.arange(0, VALUE), live, 0.0)
 
 
 @triton.jit
