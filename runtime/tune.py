@@ -12,7 +12,7 @@ from bringup.kernels.foreign import Shard
 from bringup.kernels.foreign import problems as foreign
 from bringup.kernels.launch import TRITON
 from bringup.kernels.timer import GpuTimer, Problem
-from bringup.runtime.architecture import Architecture, DeltaNetSpec, ExpertWeights
+from bringup.runtime.architecture import Architecture, DeltaNetSpec
 from bringup.runtime.config import ModelSource, RandomWeights
 from bringup.runtime.layers.block import MIXERS
 from bringup.runtime.tuner.worker import Loaded, Survey
@@ -48,22 +48,22 @@ def _loaded(made: Iterator[Problem], file: str) -> Loaded:
 def _problems(target: Target) -> Iterator[Iterator[Problem]]:
     model, slots, load = target.model, target.slots, torch.from_numpy(target.load)
     source = ModelSource(model, RandomWeights(formats=target.formats))
-    weights, moe = open_weights(source, torch.device("cuda")), model.moe
+    weights, moe = open_weights(source, torch.device(problems.DEVICE)), model.moe
     layer, hidden = model.layer_name(0), model.hidden_size
 
     mlps = [[*map(weights.matrix, moe.expert(layer, hidden, slot))] for slot in range(slots)]
     yield problems.expert_problems(mlps, load, moe.top_k, target.ranks)
     if moe.shared_width:
-        shared = [
-            weights.matrix(moe.weights(layer, hidden)[role]) for role in ExpertWeights._fields
-        ]
-        yield problems.mlp_problems(shared)
+        shared = moe.mlp(layer, moe.names.shared, hidden, moe.shared_width)
+        yield problems.mlp_problems([*map(weights.matrix, shared)])
+    if model.dense_layers:
+        yield problems.mlp_problems([*map(weights.matrix, model.dense_mlp(0))])
 
     projections = {}
     for spec in dict.fromkeys(model.mixers):
         named = spec.weights(layer, hidden)
-        for roles, in_terms in zip(MIXERS[type(spec)].PROJECTIONS, (False, True), strict=True):
-            parts = [weights.matrix(named[role]) for role in roles]
+        for roles in MIXERS[type(spec)].PROJECTIONS:
+            parts, in_terms = [weights.matrix(named[role]) for role in roles], "out" in roles
             projections[sum(part.shape[0] for part in parts), parts[0].shape[1]] = parts, in_terms
         if isinstance(spec, DeltaNetSpec):
             yield problems.delta_net_problems(

@@ -140,6 +140,7 @@ class Tune(Stage):
         from bringup.runtime.tune import Target, load_foreign, load_native
 
         load = json.loads((record / "load.json").read_text())["logical_count"]
+        load = load[setup.architecture.dense_layers :]
         if self.target != "native":
             shard = shard_of(setup, self.target, self.tp, self.ep)
             return partial(load_foreign, self.target, shard, load)
