@@ -163,7 +163,7 @@ def _engine_key(setup: Setup, store: Store, run_name: str) -> list[object]:
     if engine.is_url:  # whatever answers there may have changed
         return [*key, run_name]
     if engine.is_native:
-        return key
+        return [*key, (table := engine.launch_table_file) and store.content(table)]
     tuned = Path(engine.tuned).expanduser().rglob("*.json") if engine.tuned else ()
     installed = preset.installation(engine) or run_name  # one that only the job sees may be new
     return [*key, setup.eplb, installed, store.contents(tuned)]

@@ -117,6 +117,7 @@ def test_an_engine_starts_with_the_file_tuned_for_it(monkeypatch, engine, file, 
     started = job_of(made, "bench")._start_engine()
     assert started.env[variable] == str(folder)
     assert any(argument.endswith("-backend=triton") for argument in started.command)
+    assert ("--disable-shared-experts-fusion" in started.command) == (engine == "sglang")
 
 
 def test_our_engine_never_takes_anothers_file_nor_another_ours():
@@ -193,6 +194,9 @@ def test_a_given_table_replaces_tuning_and_is_checked_at_the_launch():
     for wanted in "defaults", "mine.json":
         made = member(f"stages=[tune,bench] engine.launch_table={wanted}")
         assert made.step("tune").status == "skipped" and made.plan.engine.launch_table == wanted
+    Table(gpu="NVIDIA H200", triton="3.6.0").save(Path("mine.json"))
+    changed = member("stages=[tune,bench] engine.launch_table=mine.json")
+    assert changed.step("bench").key != made.step("bench").key
     Path("mine.json").write_text("{")
     with pytest.raises(InputError, match=r"mine\.json is not a launch table"):
         member("stages=[bench] engine.launch_table=mine.json")
@@ -207,6 +211,11 @@ def test_a_local_job_takes_every_free_gpu(monkeypatch, tmp_path):
         locks.close()
     Local(tmp_path, tmp_path).start([replace(tasks[-1], after=[])])
     assert [gpus for gpus, _ in taken] == [["GPU-0"], ["GPU-1"], ["GPU-0", "GPU-1"]]
+
+
+def test_a_slurm_job_can_be_given_more_gpus():
+    made = member("cluster=slurm +cluster.jobs.tune.gres=gpu:4")
+    assert [task.flags["gres"] for task in tasks_of([made])] == ["gpu:1", "gpu:4"]
 
 
 def test_a_budget_too_short_for_one_search_says_so(monkeypatch):
