@@ -1,5 +1,5 @@
 defaults:
-  - schema # pipeline/config.py, and a section for each file in pipeline/stages
+  - schema # pipeline/config.py, and a section for each stage
   - quant: fp8
   - eplb: none
   - engine: native

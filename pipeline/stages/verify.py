@@ -99,9 +99,9 @@ class Verify(Stage):
 
     def conclusion(self, metrics: Metrics) -> Conclusion:
         if over := verdict.divergences(metrics):
-            more = f" ({len(over) - 1} later figures are over too)" * (len(over) > 1)
-            return Conclusion(f"diverges at {verdict.explain(metrics, over[0])}{more}", True)
-        text = "agrees: KL {kl:.2g}, with {routing_agreement:.1%} of the routes and "
+            more = f". It is the first of {len(over)} in layers.txt" * (len(over) > 1)
+            return Conclusion(f"fail at {verdict.explain(metrics, over[0])}{more}", True)
+        text = "pass: KL {kl:.2g}, with {routing_agreement:.1%} of the routes and "
         text += "{top_token_agreement:.1%} of the top tokens alike"
         return Conclusion(text.format(**metrics), False)
 

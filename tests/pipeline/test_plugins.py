@@ -1,5 +1,6 @@
 """The example plug-in, built and installed into a folder, and broken ones written by hand."""
 
+import runpy
 import shutil
 import subprocess
 import sys
@@ -23,7 +24,6 @@ from bringup.runtime.plugins import CONF, FAMILY, STAGE
 from bringup.runtime.verify.compare import compare
 from tests.checkpoints import architecture_of
 from tests.pipeline.launcher import LAUNCH, Launcher
-from tests.tiny import END, randomize, save_tokenizer
 
 EXAMPLE = LAUNCH.parent / "examples/bringup-mixtral"
 PROMPT = "The quick brown fox jumps over the lazy dog, and then does so again."
@@ -97,12 +97,7 @@ def install(tmp_path, monkeypatch):
 
 
 def test_the_example_s_family_is_verified_and_its_stage_runs_on_ranks(launcher, example, install):
-    sizes = {"vocab_size": END + 1, "hidden_size": 128, "intermediate_size": 128}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.MixtralConfig(**sizes, sliding_window=24, eos_token_id=END)
-    model, folder = randomize(transformers.MixtralForCausalLM(config)), launcher.checkpoint
-    model.save_pretrained(folder)
-    save_tokenizer(folder)
+    model = runpy.run_path(EXAMPLE / "make_tiny.py")["make_tiny"](folder := launcher.checkpoint)
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(PROMPT)])
     install(FAMILY, "")  # puts the example on this process's path too
     engine = EngineConfig(ModelSource(architecture_of(folder), folder), dtype="float32")

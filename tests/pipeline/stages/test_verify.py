@@ -62,7 +62,7 @@ def verify(tmp_path):
 def test_every_family_agrees_exactly_and_in_its_coarsest_format(family, tiny, verify, tmp_path):
     source = tiny(family)
     exact, conclusion = verify(setup_of(source, dtype="float32"))
-    assert conclusion.text.startswith("agrees") and exact["tokens"] == 100
+    assert conclusion.text.startswith("pass") and exact["tokens"] == 100
     model = architecture_of(source)
     assert exact[f"stream/{model.layers - 1}"] < 1e-5 and exact["kl"] < 1e-6
     assert [n for n in range(model.layers) if exact.get(f"routing/{n}") == 0] == [*model.moe_layers]
@@ -92,7 +92,7 @@ def test_transformers_decodes_a_quantised_source(family, formats, tiny, verify, 
 def test_a_wrong_norm_convention_is_located(tiny, verify):
     metrics, conclusion = verify(described_as(setup_of(tiny("qwen3_5")), norm_offset=0.0))
     assert conclusion.fails_run and metrics["embedding"] == 0
-    assert conclusion.text.startswith("diverges at layer 0, the norm before the mixer: an error")
+    assert conclusion.text.startswith("fail at layer 0, the norm before the mixer: an error")
 
 
 def test_swapped_gate_and_up_are_located_through_4_bits(tiny, verify, tmp_path):
