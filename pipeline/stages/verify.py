@@ -9,6 +9,7 @@ from statistics import fmean
 
 from bringup.errors import InputError
 from bringup.pipeline.config import require_positive
+from bringup.pipeline.machine import host_memory, visible_gpus
 from bringup.pipeline.prompts import prompts_file, read_prompts
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Conclusion, Context, Metrics, Stage
@@ -18,6 +19,8 @@ from bringup.runtime.checkpoint.schemes import MODELOPT_FILE
 from bringup.runtime.checkpoint.shards import read_header, shard_files
 from bringup.runtime.config import EngineConfig
 from bringup.runtime.verify import verdict
+
+BYTES_PER_WEIGHT = 6  # of a layer, at the least: fp32, and what transformers' loader makes it from
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,13 @@ class Verify(Stage):
         return setup.source_key, setup.device, setup.engine.dtype, setup.engine.activations
 
     def fetch(self, setup: Setup) -> None:
-        """Nothing to download, but this check is too slow for a dry run."""
+        """Nothing to download, but these checks are too slow or too strict for a dry run."""
         from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES
 
         if (family := setup.config["model_type"]) not in CONFIG_MAPPING_NAMES:
             raise InputError(f"verify needs transformers to have the model_type {family!r}")
+        if setup.is_local:
+            _require_memory(setup)
 
     def run(self, context: Context) -> Metrics:
         import torch
@@ -137,6 +142,18 @@ class Verify(Stage):
 def _method(config: Mapping) -> str | None:
     scheme = config.get("quantization_config")
     return (scheme.get("quant_method") or "an unnamed scheme") if scheme else None
+
+
+def _require_memory(setup: Setup) -> None:
+    model = setup.architecture
+    weights = model.layer_weights(model.layer_name(model.layers - 1), model.mixers[-1])
+    need = BYTES_PER_WEIGHT * sum(math.prod(weight.shape) for weight in weights)
+    memory = visible_gpus()[0].memory if setup.device == "cuda" else host_memory()
+    if memory and need > memory:
+        raise InputError(
+            f"verify needs over {need / 2**30:.1f} GiB for one layer in fp32, and there are "
+            f"{memory / 2**30:.1f} GiB on {setup.device}"
+        )
 
 
 def _require_alike(theirs: Mapping, ours: Mapping) -> None:

@@ -3,6 +3,7 @@
 It is told nothing of our `Architecture`: the config, names and layouts are read by transformers.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -36,6 +37,8 @@ class Oracle:
     """Call `embed`, then `layer` for each in turn, then `logits`."""
 
     def __init__(self, folder: Path, prompts: list[list[int]], device: str) -> None:
+        # What the loader's threads free stays in their own heaps, and adds up over the layers.
+        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         scheme = vars(config).pop("quantization_config", None) or {}
         with torch.device("meta"):

@@ -206,6 +206,13 @@ def test_a_checkpoint_s_own_code_is_not_run(tiny, verify, tmp_path):
     assert not verify(setup_of(source))[1].fails_run
 
 
+def test_a_layer_too_large_for_memory_is_refused_before_any_job(tiny):
+    setup = setup_of(tiny("granite"))
+    huge = described_as(setup, moe=replace(setup.architecture.moe, width=2**35))
+    with pytest.raises(InputError, match=r"needs over .* GiB for one layer"):
+        SHORT.fetch(huge)
+
+
 def test_bad_settings_are_refused_and_random_weights_skipped(tiny):
     setup = setup_of(tiny("granite"))
     for settings, message in (
