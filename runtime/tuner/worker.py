@@ -116,8 +116,9 @@ class Worker:
             if request:
                 self._pipe.send(request)
             while not self._pipe.poll(POLL_SECONDS):
-                self.limits.check()
-                if self.limits.clock() >= until:
+                is_late = self.limits.clock() >= until
+                self.limits.check()  # the budget's end is no fault of the candidate's
+                if is_late:
                     self.stop()
                     raise Lost("hang", f"no answer in {seconds:g} s")
             reply = self._pipe.recv()
