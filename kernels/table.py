@@ -16,7 +16,7 @@ Settings = dict[str, int]
 Space = Mapping[str, Sequence[int]]
 
 TOKEN_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
-VERSION = 2
+VERSION = 1
 SHIPPED = Path(__file__).parent / "tables"
 # By a key's first word. They are here so that a table can be checked without importing torch.
 SPACES: dict[str, Space] = {

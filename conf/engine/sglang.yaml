@@ -45,8 +45,8 @@ preset:
       {% if formats.projection == 'fp8' and ranks > 1 and moe.shared_width % (128 * ranks) %}
       ranks={{ ranks }} would cut through the FP8 blocks of the shared expert {% endif %}
     - >-
-      {% if placement and not family.startswith('qwen3') %}
-      it loads only Qwen into a placement. Use eplb=none {% endif %}
+      {% if placement and not family.startswith(('qwen3', 'deepseek')) %}
+      it loads only Qwen and DeepSeek into a placement. Use eplb=none {% endif %}
     - >-
       {% if placement and (ranks == 1 or engine.ep != ranks) %}
       a placement needs several ranks, and engine.ep equal to them {% endif %}

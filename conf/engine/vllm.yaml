@@ -38,8 +38,8 @@ preset:
       {% if placement and (eplb.placement or eplb.load or eplb.nodes > 1 or not eplb.layer_updates_per_iter) %}
       it takes no placement for this family. Use eplb=none, or eplb=online without a file or nodes {% endif %}
     - >-
-      {% if placement and (not family.startswith('qwen3') or formats.expert not in ('bf16', 'fp8', 'nvfp4')) %}
-      it rebalances only Qwen in bf16, fp8 or nvfp4. Use eplb=none {% endif %}
+      {% if placement and (not family.startswith(('qwen3', 'deepseek')) or formats.expert not in ('bf16', 'fp8', 'nvfp4')) %}
+      it rebalances only Qwen and DeepSeek in bf16, fp8 or nvfp4. Use eplb=none {% endif %}
     - "{% if placement and engine.ep == 1 %} EPLB needs engine.ep above 1 {% endif %}"
     - >-
       {% if engine.tuned and formats.expert not in ('bf16', 'fp8') %}

@@ -15,7 +15,6 @@ from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.table import Settings, Table
 
 JOURNAL = tl.constexpr(cache_sizes.JOURNAL)
-SPACE = {"keys_per_warp": (4, 8, 16, 32), "warps": (1, 2, 4, 8)}
 
 
 def table_key(state: DeltaState) -> str:

@@ -15,15 +15,6 @@ from bringup.kernels.table import Settings, Table
 from bringup.kernels.terms import Terms
 from bringup.kernels.tiles import GROUP, silu
 
-SPACE = {
-    "block_m": (8, 16, 32, 64, 128),
-    "up_warps": (4, 8),
-    "up_stages": (2, 3, 4, 5, 6),
-    "down_block_n": (64, 128),
-    "down_warps": (2, 4, 8),
-    "down_stages": (2, 3, 4, 5),
-}
-
 
 def pack_experts(slots: Iterable[Mlp], dtype: torch.dtype) -> Experts:
     mlps = list(slots)

@@ -17,12 +17,6 @@ from bringup.kernels.table import Settings, Table
 from bringup.kernels.terms import Terms
 from bringup.kernels.tiles import GROUP
 
-SPACE = {
-    "block_m": (16, 32, 64, 128),
-    "block_n": (32, 64, 128),
-    "warps": (4, 8),
-    "stages": (3, 4, 6, 8),
-}
 _GEMMS = {"bf16": bf16, "fp8": fp8, "nvfp4": fp4, "mxfp4": fp4}
 
 

@@ -38,7 +38,7 @@ def test_a_saved_table_loads_whole(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 3}, "its version is 3, not 2"),
+        ({"version": 3}, "its version is 3, not 1"),
         ({"source": None}, "source: Input should be a valid string"),
         ({"entries": []}, "entries: Input should be"),
         ({"entries": {"softmax": {}}}, "'softmax' is none of the ops"),
