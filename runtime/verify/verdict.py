@@ -24,13 +24,13 @@ def limits(roundings: Mapping[str, str], least: str) -> dict[str, float]:
     def of(*kinds: str) -> float:
         return max(LIMITS[name] for name in (least, *(roundings.get(k, least) for k in kinds)))
 
-    plain = LIMITS[least] / 3  # no sum of rounded products
+    plain = LIMITS[least] / 3  # for one operation on unquantised weights
     return {
         **dict.fromkeys(("embedding", "mixer_norm", "experts_norm"), plain),
         "mixer": of("projection"),
         "routing": 0.1,
         "experts": of("projection", "expert"),
-        "head": of("head"),
+        "head": plain if roundings.get("head", "bf16") == "bf16" else of("head"),
         "kl": 1.0,  # nats; only for errors that each stay within their limit, and add up
     }
 
