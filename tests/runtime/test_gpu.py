@@ -80,6 +80,7 @@ FULL_WIDTH = {
         num_local_experts=8,
         num_experts_per_tok=4,
         sliding_window=128,
+        swiglu_limit=7.0,
     ),
     "granite": lambda: granite_config(
         hidden_size=1024,
