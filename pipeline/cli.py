@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -26,11 +27,13 @@ from bringup.runtime.plugins import FAMILY, STAGE, plugins
 
 MULTIRUN = ("-m", "--multirun")
 MOST_MEMBERS = 1000
+LONGEST_HUB_TIMEOUT = 86_400
 
 
 def main() -> None:
     """Hydra would run a sweep's members one by one, so it is shown only the first."""
     arguments = sys.argv[1:]
+    _cap_hub_timeouts()
     with _short_errors():
         if set(arguments) & {"-h", "--help"}:
             return print(_help())
@@ -61,6 +64,13 @@ def main() -> None:
             launch(configs, arguments)
 
     application()
+
+
+def _cap_hub_timeouts() -> None:
+    """Sites behind a caching proxy set them to years, which overflows in the hub's client."""
+    for name in "HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT":
+        if (seconds := os.environ.get(name, "")).isdecimal():
+            os.environ[name] = str(min(int(seconds), LONGEST_HUB_TIMEOUT))
 
 
 def _help() -> str:

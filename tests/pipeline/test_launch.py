@@ -8,8 +8,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 from unittest.mock import patch
 from urllib.request import ProxyHandler, build_opener
@@ -234,6 +237,18 @@ def test_errors_are_short(launcher, override, cause):
     assert process.returncode == 1
     assert cause in errors
     assert len(errors.splitlines()) <= 8
+
+
+def test_a_hub_timeout_of_years_still_reaches_the_hub(tmp_path):
+    launcher = Launcher(tmp_path)
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        launcher.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "*"}
+        launcher.env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_ETAG_TIMEOUT": "1500000000"}
+        _, errors = launcher.start("model.path=absent/model").communicate(timeout=60)
+        hub.shutdown()
+    assert "cannot get absent/model" in errors and "timeout is too large" not in errors
 
 
 def test_help_lists_the_recipes(launcher):
