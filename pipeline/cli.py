@@ -12,13 +12,16 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from bringup.errors import InputError
 from bringup.pipeline import manage
-from bringup.pipeline.config import parse, schema
+from bringup.pipeline.config import Config, describe_error, parse, schema
 from bringup.pipeline.groups import OURS, PluginGroups, config_files
 from bringup.pipeline.launch import LaunchError, launch, naming
 from bringup.pipeline.redaction import redact
@@ -26,12 +29,12 @@ from bringup.pipeline.signals import on_stop_signals, quit_now
 from bringup.runtime.plugins import FAMILY, STAGE, plugins
 
 MULTIRUN = ("-m", "--multirun")
+OVERRIDE = re.compile("~|[^-].*=")
 MOST_MEMBERS = 1000
 LONGEST_HUB_TIMEOUT = 86_400
 
 
 def main() -> None:
-    """Hydra would run a sweep's members one by one, so it is shown only the first."""
     arguments = sys.argv[1:]
     _cap_hub_timeouts()
     with _short_errors():
@@ -42,28 +45,50 @@ def main() -> None:
         config_files()  # refuses those that clash
         Plugins.instance().register(PluginGroups)
         ConfigStore.instance().store("schema", schema())
-        members = {}
-        if set(arguments) & set(MULTIRUN):
-            overrides = [each for each in arguments if re.match("~|[^-].*=", each)]
-            members = expand(overrides)
-            options = [each for each in arguments if each not in (*overrides, *MULTIRUN)]
-            sys.argv[1:] = [*options, *next(iter(members.values()))]
+        on_stop_signals(quit_now)
+        if configs := _compose(arguments):
+            launch(configs, arguments)
 
+
+def _compose(arguments: list[str]) -> dict[str, Config]:
+    """By member name; none if Hydra has answered an option such as `--cfg`.
+
+    Hydra would run a sweep's members one by one, so it is shown only the first. It also takes no
+    option between two overrides.
+    """
+    overrides = [quoted(each) for each in arguments if OVERRIDE.match(each)]
+    options = [each for each in arguments if not OVERRIDE.match(each) and each not in MULTIRUN]
+    members = expand(overrides) if set(arguments) & set(MULTIRUN) else {}
+    sys.argv[1:] = [*next(iter(members.values()), overrides), *options]
+    configs = {}
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, and leave the wording to us
     # Since Python 3.14, argparse rejects a help text that Hydra 1.3 builds lazily.
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
 
     @hydra.main(config_path="pkg://bringup.conf", config_name="config", version_base="1.3")
     def application(first: DictConfig) -> None:
-        on_stop_signals(quit_now)
         with _short_errors():
-            configs = {} if members else {"": parse(first)}
-            for name, overrides in members.items():
+            if not members:
+                configs[""] = parse(first)
+            for name, own in members.items():
                 with naming(name), _hydra_errors():
-                    composed = hydra.compose(HydraConfig.get().job.config_name, overrides)
-                    configs[name] = parse(composed)
-            launch(configs, arguments)
+                    configs[name] = parse(hydra.compose(HydraConfig.get().job.config_name, own))
 
-    application()
+    with _hydra_errors():
+        application()
+    return configs
+
+
+def quoted(override: str) -> str:
+    """Hydra's grammar refuses many plain paths, such as `~/données (2)`, unless they are quoted."""
+    key, _, value = override.partition("=")
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        if value and not value.startswith(tuple("[{'\"")):
+            choices = (QuotedString(each, Quote.single) for each in value.split(","))
+            return f"{key}={','.join(each.with_quotes() for each in choices)}"
+    return override
 
 
 def _cap_hub_timeouts() -> None:
@@ -110,8 +135,13 @@ def expand(overrides: list[str]) -> dict[str, list[str]]:
 def _hydra_errors() -> Iterator[None]:
     try:
         yield
-    except HydraException as error:
-        raise InputError(str(error).partition("\nConfig search path")[0].strip()) from None
+    except UnicodeDecodeError:
+        raise InputError("a config file is not UTF-8 text; save it as UTF-8") from None
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+        text = str(error).partition("\nConfig search path")[0].strip()
+        if isinstance(error.__cause__, OmegaConfBaseException):
+            text += f"\n{describe_error(error.__cause__)}"
+        raise InputError(text) from None
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from bringup.errors import InputError
 from bringup.pipeline.cluster.settings import Cluster
@@ -120,9 +120,15 @@ def _nodes(node: DictConfig) -> Iterator[DictConfig]:
 def parse(composed: DictConfig) -> Config:
     try:
         # Hydra lets `+key=value` past the schema, so merge into it once more.
-        plain = OmegaConf.to_container(composed, resolve=True)
+        plain = OmegaConf.to_container(composed)
         config = cast(Config, OmegaConf.to_object(OmegaConf.merge(schema(), plain)))
     except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        raise InputError(describe_error(error)) from None
     config.check()
     return config
+
+
+def describe_error(error: OmegaConfBaseException) -> str:
+    is_variable = isinstance(error, InterpolationResolutionError | GrammarParseError)
+    hint = "; write a shell's variable as $NAME or \\${NAME}" * is_variable
+    return f"{error.full_key}: {str(error).splitlines()[0]}{hint}"

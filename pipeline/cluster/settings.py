@@ -9,6 +9,7 @@ from bringup.pipeline.redaction import MASK
 
 OWN_FLAGS = ("job-name", "dependency", "nodes", "ntasks", "ntasks-per-node", "output", "error")
 PLACING_FLAGS = ("partition", "constraint", "gres", "nodelist")
+OF_A_SITE = ("partition", "account", "qos", "constraint", "setup", "srun", "sbatch", "jobs")
 
 
 class Resources(NamedTuple):
@@ -69,6 +70,10 @@ class Cluster:
         return flags
 
     def check(self) -> None:
+        if self.is_local and (given := [name for name in OF_A_SITE if getattr(self, name)]):
+            raise InputError(
+                f"cluster.{given[0]} needs cluster=slurm, or `defaults: [slurm]` in a site's file"
+            )
         if not self.is_local and self.timeout_minutes is None:
             raise InputError("cluster.timeout_minutes must be set on SLURM")
         if any(f"={MASK}" in line for line in self.setup):

@@ -239,6 +239,17 @@ def test_errors_are_short(launcher, override, cause):
     assert len(errors.splitlines()) <= 8
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"\tqos: high", 'ours.yaml", line 1'), ("qos: high".encode("utf-16"), "not UTF-8")],
+)
+def test_a_broken_site_file_is_a_short_error(tmp_path, content, cause):
+    (tmp_path / "cluster").mkdir()
+    (tmp_path / "cluster" / "ours.yaml").write_bytes(content)
+    errors = Launcher(tmp_path).manage("dry_run=true", "--config-dir=.", "cluster=ours").stderr
+    assert cause in errors and "Traceback" not in errors
+
+
 def test_a_hub_timeout_of_years_still_reaches_the_hub(tmp_path):
     launcher = Launcher(tmp_path)
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)

@@ -15,7 +15,7 @@ from hydra.core.config_store import ConfigStore
 
 from bringup.errors import InputError
 from bringup.pipeline import fit, machine
-from bringup.pipeline.cli import expand
+from bringup.pipeline.cli import expand, quoted
 from bringup.pipeline.cluster.local import Local
 from bringup.pipeline.config import parse, schema
 from bringup.pipeline.plan import make_plan
@@ -288,6 +288,7 @@ def test_secrets_in_settings_are_hidden(setting, logged):
         ("+cluster.jobs={convert:{time:7200}}", "in quotes"),
         ("+cluster.sbatch={job_name:x}", "--job-name is set by bringup"),
         ("cluster.setup=['TOKEN=***']", "masked"),
+        ("cluster.name=local cluster.partition=gpu", "partition needs cluster=slurm"),
     ],
 )
 def test_slurm_settings_that_would_go_wrong_are_refused(override, cause):
@@ -340,6 +341,19 @@ def test_the_evening_sweep_converts_twice_on_one_gpu():
     for index, task in enumerate(tasks):
         assert set(task.after) <= set(tasks[:index])
     assert [other.kind for other in tasks[-2].after] == ["convert", "place", "tune"]
+
+
+@pytest.mark.parametrize("path", ["my work", "~/données", "it's (2)", "lr=0.1", "a\\b#c"])
+def test_a_path_needs_no_quotes_of_hydras(path):
+    assert parse(compose("config", [quoted(f"workdir={path}")])).workdir == path
+    assert len(expand([quoted(f"workdir={path},other")])) == 2
+
+
+def test_a_setup_line_can_have_a_shell_variable():
+    config = parse(compose("config", ["cluster=slurm", r"cluster.setup=['cd \${HOME}']"]))
+    assert config.cluster.setup == ["cd ${HOME}"]
+    with pytest.raises(InputError, match="write a shell's variable as"):
+        plan("cluster=slurm cluster.setup=['${HOME}']")
 
 
 def test_a_sweep_is_named_by_what_varies_and_has_a_limit():
