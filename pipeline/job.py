@@ -182,7 +182,9 @@ def read_events(folder: Path, offset: int = 0) -> tuple[list[dict[str, Any]], in
     with suppress(FileNotFoundError), (folder / EVENTS).open("rb") as file:
         file.seek(offset)
         lines = [line for line in file if line.endswith(b"\n")]
-        return [json.loads(line) for line in lines], offset + sum(map(len, lines))
+        # A full disk can leave the start of one event before the next.
+        events = [json.loads(line[line.rindex(b'{"kind"') :]) for line in lines]
+        return events, offset + sum(map(len, lines))
     return [], offset
 
 

@@ -1,5 +1,6 @@
 """One launch: check every member, download, run, report."""
 
+import errno
 import shlex
 import time
 import uuid
@@ -69,16 +70,31 @@ def launch(configs: Mapping[str, Config], arguments: Sequence[str]) -> None:
         return
     if _download(members):  # now by revision, and with the files audited
         members, _ = _plan(configs, workdir, run_name)
-    folder.mkdir(parents=True, exist_ok=True)
-    if attempt:
-        attempt.restore(members, folder)
-    elif not first.cluster.is_local:
-        Attempt.of(run_name, members).save(folder)
-    (folder / "command.txt").write_text(shlex.join(map(redact, arguments)) + "\n")
+    with _writing(workdir):
+        folder.mkdir(parents=True, exist_ok=True)
+        if attempt:
+            attempt.restore(members, folder)
+        elif not first.cluster.is_local:
+            Attempt.of(run_name, members).save(folder)
+        (folder / "command.txt").write_text(shlex.join(map(redact, arguments)) + "\n")
+        try:
+            _run(members, folder, workdir / "logs" / run_name, display)
+        finally:
+            with _writing(summary):
+                write_summary(members, summary)
+
+
+@contextmanager
+def _writing(place: Path | None) -> Iterator[None]:
+    """The error of a write to a full disk names no file."""
     try:
-        _run(members, folder, workdir / "logs" / run_name, display)
-    finally:
-        write_summary(members, summary)
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise LaunchError(
+            f"cannot write to {place}: {error.strerror}. Finished stages stay cached"
+        ) from None
 
 
 def _shared_settings(configs: Mapping[str, Config]) -> Config:

@@ -1,6 +1,7 @@
 """An MLflow run for each member, under a parent for a sweep. Only the launcher writes to them."""
 
 import json
+import logging
 import os
 import re
 import socket
@@ -195,6 +196,7 @@ def _connect(workdir: Path) -> tuple["MlflowClient", str]:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own seven take minutes
     from mlflow import MlflowClient
 
+    logging.getLogger("mlflow.store.db.utils").disabled = True  # a traceback of what it then raises
     own = not os.environ.get("MLFLOW_TRACKING_URI")
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "bringup")
     with locked(workdir / ".mlflow.lock"):  # two processes cannot both create the tables

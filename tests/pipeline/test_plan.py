@@ -18,6 +18,8 @@ from bringup.pipeline import fit, machine
 from bringup.pipeline.cli import expand, quoted
 from bringup.pipeline.cluster.local import Local
 from bringup.pipeline.config import parse, schema
+from bringup.pipeline.job import EVENTS, read_events
+from bringup.pipeline.launch import LaunchError, launch
 from bringup.pipeline.plan import make_plan
 from bringup.pipeline.redaction import redact, redact_settings
 from bringup.pipeline.store import Store
@@ -316,6 +318,19 @@ def test_a_job_notices_that_its_checkpoint_has_changed(tiny):
     os.utime("tiny/model.safetensors", (1, 1))
     with pytest.raises(InputError, match="tiny has changed since the launch"):
         made.steps[0].require_same_files(made.setup, store)
+
+
+def test_a_full_disk_is_named(tiny, monkeypatch):
+    monkeypatch.setattr("bringup.pipeline.launch._run", lambda *_: None)
+    config = parse(compose("config", f"{tiny} stages=[infer] summary=/dev/full".split()))
+    with pytest.raises(LaunchError, match="cannot write to /dev/full: No space"):
+        launch({"": config}, [])
+
+
+def test_an_event_that_a_full_disk_cut_short_is_dropped():
+    error = {"kind": "error", "text": '{"kind": 1}'}
+    Path(EVENTS).write_text('{"kind": "progr' + json.dumps(error) + "\n")
+    assert read_events(Path())[0] == [error]
 
 
 def sweep(overrides):
