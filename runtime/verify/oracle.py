@@ -5,6 +5,7 @@ It is told nothing of our `Architecture`: the config, names and layouts are read
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -39,6 +40,9 @@ class Oracle:
     def __init__(self, folder: Path, prompts: list[list[int]], device: str) -> None:
         # What the loader's threads free stays in their own heaps, and adds up over the layers.
         os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
+        # A model's module takes their kernels if it can import them, and those are not exact.
+        for package in "fla", "causal_conv1d":
+            sys.modules.setdefault(package, None)  # type: ignore[arg-type]
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         scheme = vars(config).pop("quantization_config", None) or {}
         with torch.device("meta"):

@@ -1,4 +1,7 @@
 import math
+import os
+import subprocess
+import sys
 import weakref
 from dataclasses import replace
 from functools import cache
@@ -206,6 +209,15 @@ def test_a_checkpoint_s_own_code_is_not_run(tiny, verify, tmp_path):
     assert not verify(setup_of(source))[1].fails_run
 
 
+def test_transformers_takes_no_kernels_from_other_packages(tiny, tmp_path, monkeypatch):
+    for package in "fla", "causal_conv1d":
+        (tmp_path / f"{package}.py").write_text("raise SystemExit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    script = "import sys; from bringup.runtime.verify.oracle import Oracle, Path\n"
+    script += "Oracle(Path(sys.argv[1]), [[1]], 'cpu')"
+    subprocess.run([sys.executable, "-c", script, tiny("qwen3_5")], check=True)
+
+
 def test_a_layer_too_large_for_memory_is_refused_before_any_job(tiny):
     setup = setup_of(tiny("granite"))
     huge = described_as(setup, moe=replace(setup.architecture.moe, width=2**35))
@@ -228,8 +240,10 @@ def test_bad_settings_are_refused_and_random_weights_skipped(tiny):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("formats", [FP8, MXFP4])
-def test_the_triton_ops_agree(formats, tiny, verify, tmp_path):
-    lossy = converted(source := tiny("qwen3"), tmp_path / "lossy", formats)
+@pytest.mark.parametrize(
+    ("family", "formats"), [("qwen3", FP8), ("qwen3", MXFP4), ("deepseek_v3", FP8)]
+)
+def test_the_triton_ops_agree(family, formats, tiny, verify, tmp_path):
+    lossy = converted(source := tiny(family), tmp_path / "lossy", formats)
     metrics, conclusion = verify(replace(setup_of(source, formats), device="cuda"), lossy)
     assert not conclusion.fails_run and metrics["peak_gpu_gib"] > 0
