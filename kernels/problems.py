@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from bringup.kernels.timer import Problem
 DEVICE, DTYPE = "cuda", torch.bfloat16
 CALLS = 8  # in one timing, at the least
 COLD_BYTES = 200e6  # several times any L2 cache
+MOST_BYTES = 16e9  # in all the copies of experts. Such large ones outgrow L2 by their routes alone
 DECODE_COUNTS = tuple(count for count in TOKEN_COUNTS if count <= 256)
 
 
@@ -189,9 +191,12 @@ def _tile(weight: Packed, rows: int, columns: int, warps: int, stages: int) -> T
 
 
 def _expert_copies(weights: Experts) -> list[Experts]:
-    count = _copies_needed(weights.gate_up[0])
+    """One for each call. They repeat if there is no room for so many."""
     (gate_up,), (down,) = weights.matrices
-    return [Experts([_clone(gate_up)], [_clone(down)]) for _ in range(count)]
+    count = _copies_needed(gate_up)
+    distinct = min(count, int(MOST_BYTES / (gate_up.values.nbytes + down.values.nbytes)))
+    clones = (Experts([_clone(gate_up)], [_clone(down)]) for _ in range(distinct - 1))
+    return list(islice(cycle([weights, *clones]), count))
 
 
 def _copies_needed(weight: Packed) -> int:

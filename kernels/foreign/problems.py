@@ -18,7 +18,6 @@ from bringup.kernels.table import TOKEN_COUNTS, Settings, Table
 from bringup.kernels.timer import Problem
 
 KERNELS: dict[str, Callable[[Shard], Kernel]] = {"vllm": Vllm, "sglang": Sglang}
-MOST_WEIGHTS = 8e9  # in all the copies. Experts so large have no need of copies to outgrow L2
 
 
 def expert_problems(name: str, kernel: Kernel, shard: Shard, load: Tensor) -> Iterator[Problem]:
@@ -28,7 +27,8 @@ def expert_problems(name: str, kernel: Kernel, shard: Shard, load: Tensor) -> It
     if shard.block:  # a step has one scale: vLLM shortens a longer one, and SGLang gets it wrong
         space["BLOCK_SIZE_K"] = [depth for depth in space["BLOCK_SIZE_K"] if depth <= BLOCK]
     shapes = (2 * shard.width, shard.hidden), (shard.hidden, shard.width)
-    copies = int(MOST_WEIGHTS / (3 * shard.slots * shard.hidden * shard.width))
+    itemsize = 1 if shard.block else problems.DTYPE.itemsize
+    copies = int(problems.MOST_BYTES / (3 * shard.slots * shard.hidden * shard.width * itemsize))
     layers = [
         [_weights(shard, *shape) for shape in shapes]
         for _ in range(min(max(copies, 1), problems.CALLS))
@@ -39,7 +39,7 @@ def expert_problems(name: str, kernel: Kernel, shard: Shard, load: Tensor) -> It
         routes = problems.busiest_first(problems.own_routes(each, shard.slots, 1) for each in drawn)
         step = _Step(key, kernel, shard, layers, routes)
         calls = [partial(step.run, call) for call in range(len(routes))]
-        tiles = partial(_tiles, layers[0][0].values.itemsize)
+        tiles = partial(_tiles, itemsize)
         yield Problem(key, tokens, space, kernel.default(tokens), calls, step.check, tiles)
 
 

@@ -49,6 +49,14 @@ def test_one_ranks_experts_are_checked_on_routes_that_reach_it():
     assert GpuTimer(problem, HOPPER).is_right(problem.default | {"down_block_n": 64})
 
 
+@pytest.mark.parametrize(("room", "distinct"), [(0.5, 1), (3, 3), (100, 32)])
+def test_the_copies_of_large_experts_keep_to_a_limit(room, distinct, monkeypatch):
+    monkeypatch.setattr(problems, "MOST_BYTES", room * 3 * 128 * 128)
+    calls = next(problems.mlp_problems(mlp("fp8"))).calls
+    assert len(calls) == 32
+    assert len({call.args[1].down[0].values.data_ptr() for call in calls}) == distinct
+
+
 def test_delta_net_is_checked_against_its_reference():
     problem = next(problems.delta_net_problems(problems.random_delta_weights(1, 2, 16, 4)))
     assert GpuTimer(problem, HOPPER).is_right({"keys_per_warp": 4, "warps": 2})
