@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import torch
 from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 from torch.profiler import ProfilerActivity, profile
 
+from bringup.errors import InputError
 from bringup.kernels.sizes import JOURNAL
 from bringup.runtime.model import Model
 from bringup.runtime.request import Cost, Profile
@@ -54,12 +56,7 @@ class Profiler:
         if not self._steps:
             return None
         self._profile.export_chrome_trace(str(trace))
-        device = DeviceType.CUDA if self._on_gpu else DeviceType.CPU
-        spans = [
-            Span(_short(event.name), event.time_range.start, event.time_range.end)
-            for event in self._profile.events() or ()
-            if event.device_type == device and (self._on_gpu or not event.cpu_parent)
-        ]
+        spans = spans_of(self._profile.events() or (), self._on_gpu)
         steps = [Step(contexts, result.read()[0]) for contexts, result in self._steps]
         read, calls = bytes_read(self._model, steps), Counter(span.name for span in spans)
         kernels = [
@@ -87,6 +84,19 @@ class Profiler:
     def _wait(self) -> None:
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
+
+
+def spans_of(events: Iterable[FunctionEvent], on_gpu: bool) -> list[Span]:
+    """A GPU's kernels, without the ranges that NCCL marks around its own; or the outermost ops."""
+    if on_gpu:
+        kept = [e for e in events if e.device_type == DeviceType.CUDA and not e.is_user_annotation]
+    else:
+        kept = [event for event in events if not event.cpu_parent]
+    if not kept:
+        raise InputError("bench.profile saw no kernels: CUPTI cannot trace this GPU")
+    return [
+        Span(_short(event.name), event.time_range.start, event.time_range.end) for event in kept
+    ]
 
 
 def own_times(spans: Iterable[Span]) -> Counter[str]:

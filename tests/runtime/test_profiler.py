@@ -8,7 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 
+from bringup.errors import InputError
 from bringup.kernels.gpu_ops import gpu_ops
 from bringup.kernels.table import Table
 from bringup.pipeline.bench.profile import TABLE, TRACE
@@ -22,7 +25,7 @@ from bringup.runtime.memory import weight_bytes
 from bringup.runtime.model import Model
 from bringup.runtime.models import describe
 from bringup.runtime.parallel.exchange import Exchange
-from bringup.runtime.profiler import STEPS, Span, own_times
+from bringup.runtime.profiler import STEPS, Span, own_times, spans_of
 from bringup.runtime.traffic import LIBRARY_GEMMS, Step, bytes_read
 from tests.checkpoints import DEEPSEEK_V3, FP8, GPT_OSS_20B, QWEN_35B
 from tests.kernels.compile_all import META, AbsentWeights, defined_kernels
@@ -41,6 +44,16 @@ def test_each_busy_moment_is_charged_once(kernels):
     busy = {moment for _, start, end in spans for moment in range(start, end)}
     assert all(time >= 0 for time in own_times(spans).values())
     assert own_times(spans).total() == len(busy)
+
+
+def test_a_gpu_is_charged_for_its_kernels_alone():
+    host = FunctionEvent(1, "cudaGraphLaunch", 0, 0, 9)
+    on_gpu = {"thread": 0, "start_us": 2, "end_us": 5, "device_type": DeviceType.CUDA}
+    mark = FunctionEvent(2, "nccl:all_to_all", **on_gpu, is_user_annotation=True)
+    gemm = FunctionEvent(3, "nvjet_tst_64x8", **on_gpu)
+    assert spans_of([host, mark, gemm], on_gpu=True) == [Span(LIBRARY_GEMMS, 2, 5)]
+    with pytest.raises(InputError, match="saw no kernels"):
+        spans_of([host], on_gpu=True)
 
 
 def absent(sizes, formats):
