@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
+from transformers.integrations import finegrained_fp8
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as modeling
 
 from bringup.errors import InputError
@@ -76,7 +76,7 @@ def test_partial_fp8_blocks_run_as_transformers_decodes_them(deepseek, tmp_path)
     def decode(tensors):
         for name in [name for name in tensors if name.endswith("_scale_inv")]:
             weight, scales = name.removesuffix("_scale_inv"), tensors.pop(name).float()
-            tensors[weight] = _dequantize_fp8_weight(
+            tensors[weight] = finegrained_fp8._dequantize_fp8_weight(
                 tensors[weight], scales, [128, 128], torch.float32
             )
 
