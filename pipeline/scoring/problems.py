@@ -1,6 +1,7 @@
 """Problems in GSM8K's format: from the hub, from a folder, or the embedded sample."""
 
 import json
+import re
 from pathlib import Path
 
 from bringup.errors import InputError
@@ -39,10 +40,12 @@ def _parse(line: str, where: str) -> dict[str, str]:
         raise InputError(f"{where}: expected one JSON object a line") from None
     if not all(isinstance(row.get(name), str) and row[name].strip() for name in FIELDS):
         raise InputError(f'{where}: expected text in "question" and in "answer"')
-    # lm-eval compares all that follows the mark, so stray white space would fail a right answer.
+    # lm-eval compares all that follows the mark, so a unit or a space would fail a right answer.
     answer = row["answer"].rstrip()
-    if "#### " not in answer:
-        raise InputError(f'{where}: the answer must end with "#### " and the number')
+    if not re.search(r"#### [-$]*[0-9.,]+$", answer):
+        raise InputError(
+            f'{where}: the answer must end with "#### " and the number, not {answer[-20:]!r}'
+        )
     return {"question": row["question"], "answer": answer}
 
 

@@ -38,7 +38,8 @@ def test_a_file_saved_on_windows_reads_the_same(folder):
         ("[1]", "line 1: expected one JSON object"),
         ('{"question": "Why?", "answer": 4}', "expected text"),
         ('{"question": "Why?", "answer": "4"}', "####"),
-        ('{"question": "Why?", "answer": "#### 4"}', "has 1 problems, and needs 5"),
+        ('{"question": "Why?", "answer": "#### 4 eggs"}', "number, not '#### 4 eggs'"),
+        ('{"question": "Why?", "answer": "#### -$1,000.5"}', "has 1 problems, and needs 5"),
     ],
 )
 def test_a_bad_file_is_named(folder, text, cause):
