@@ -95,6 +95,11 @@ def test_recipes_have_their_published_size(recipe, billions, active_experts):
     assert setup.architecture.moe.top_k == active_experts
 
 
+def test_random_weights_as_stored_take_the_formats_that_the_config_declares():
+    made = plan("model=deepseek_v3 model.weights=random quant=source")
+    assert made.engine.model.weights.formats == {"projection": "fp8", "expert": "fp8"}
+
+
 def test_the_command_line_beats_the_recipe():
     for overrides, expected in {
         "": ("fp8", "static", 2),
