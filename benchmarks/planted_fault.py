@@ -22,7 +22,7 @@ def swap(tensors: dict) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    source, folder = Path(snapshot_download(MODEL)), parser.parse_args().folder
+    folder, source = parser.parse_args().folder, Path(snapshot_download(MODEL))
     rewrite(source, folder, swap)
     for file in source.glob("*token*.json"):
         shutil.copy(file, folder)

@@ -86,7 +86,9 @@ class Table:
         try:
             document = json.loads(path.read_text(encoding="utf-8-sig"))
             if isinstance(document, dict) and document.get("version", VERSION) != VERSION:
-                raise ValueError(f"its version is {document['version']}, not {VERSION}; tune again")
+                raise ValueError(
+                    f"its version is {document['version']!r}, not {VERSION}; tune again"
+                )
             stored = _Stored.model_validate(document)
             for key, counts in stored.entries.items():
                 # Other kernels had other spaces, and their table is never used.

@@ -52,8 +52,8 @@ def convert(
     needed = sum(shard.size for shard in shards) + sum(file.stat().st_size for file in side_files)
     if needed > (free := shutil.disk_usage(output).free):
         raise InputError(
-            f"the converted checkpoint needs {needed / 1e9:.1f} GB, "
-            f"but {output} has {free / 1e9:.1f} GB free"
+            f"the converted checkpoint needs {needed / 1e9:.4g} GB, "
+            f"but {output} has {free / 1e9:.4g} GB free"
         )
 
     journal.save()
