@@ -9,6 +9,7 @@ from statistics import fmean
 
 from bringup.errors import InputError
 from bringup.pipeline.config import require_positive
+from bringup.pipeline.fit import gib
 from bringup.pipeline.machine import host_memory, visible_gpus
 from bringup.pipeline.prompts import prompts_file, read_prompts
 from bringup.pipeline.setup import Setup
@@ -151,8 +152,8 @@ def _require_memory(setup: Setup) -> None:
     memory = visible_gpus()[0].memory if setup.device == "cuda" else host_memory()
     if memory and need > memory:
         raise InputError(
-            f"verify needs over {need / 2**30:.1f} GiB for one layer in fp32, and there are "
-            f"{memory / 2**30:.1f} GiB on {setup.device}"
+            f"verify needs over {gib(need)} for one layer in fp32, and there are "
+            f"{gib(memory)} on {setup.device}"
         )
 
 
