@@ -14,6 +14,8 @@ from bringup.pipeline.engines.settings import EngineSettings
 from bringup.pipeline.setup import Eplb, Quant
 from bringup.pipeline.stage import Stage, stage_types
 
+MAX_ROUTING_SKEW = 2  # by then, a tenth of the experts take most of the load
+
 
 def require_choice(key: str, value: str, *choices: str) -> None:
     if value not in choices:
@@ -33,8 +35,17 @@ class Model:
     revision: str = "main"
     weights: str = "checkpoint"  # or "random"
     seed: int = 0  # of random weights
+    routing_skew: float = 0.0  # above 0, random weights route unevenly
     layers: int | None = None  # keeps only the first ones
     config: dict[str, Any] = field(default_factory=dict)  # stands in for an absent config.json
+
+    def check(self) -> None:
+        require_choice("model.weights", self.weights, "checkpoint", "random")
+        skew = f"model.routing_skew={self.routing_skew:g}"
+        if not 0 <= self.routing_skew <= MAX_ROUTING_SKEW:
+            raise InputError(f"{skew} must be from 0 to {MAX_ROUTING_SKEW}")
+        if self.routing_skew and self.weights != "random":
+            raise InputError(f"{skew} needs model.weights=random: a checkpoint has its own routing")
 
 
 MANNER = ("dry_run", "detach", "force", "baseline", "summary")  # how to launch, and not what
@@ -73,7 +84,7 @@ class Config:
             require_choice("stages", name, *self.sections())
         for name in self.force:
             require_choice("force", name, *self.sections())
-        require_choice("model.weights", self.model.weights, "checkpoint", "random")
+        self.model.check()
         require_choice("engine.device", self.engine.device, "auto", "cpu", "cuda")
         require_choice("engine.dtype", self.engine.dtype, "bfloat16", "float32")
         require_choice("engine.activations", self.engine.activations, "native", "stored")

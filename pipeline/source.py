@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,11 @@ def find_source(model: Model, store: Store) -> Source:
     whole = describe(config)
     architecture = whole if model.layers is None else whole.first_layers(model.layers)
     if random:
-        source = ModelSource(architecture, RandomWeights(model.seed))
-        return Source(source, config, digest(source), declared_formats(config))
+        source = ModelSource(architecture, RandomWeights(model.seed, {}, model.routing_skew))
+        described = asdict(source)
+        if not model.routing_skew:  # the key of even routing does not mention it
+            del described["weights"]["routing_skew"]
+        return Source(source, config, digest(described), declared_formats(config))
     if folder is None or (on_hub and not _is_complete(folder)):
         formats = declared_formats(config)
         cached = sum(file.stat().st_size for file in folder.glob(PATTERNS[0])) if folder else 0

@@ -16,6 +16,7 @@ class RandomWeights:
 
     seed: int = 0
     formats: Mapping[str, str] = field(default_factory=dict)  # by weight kind; bf16 if absent
+    routing_skew: float = 0.0  # the sigma of a log-normal gain on each row of a router
 
 
 @dataclass(frozen=True)

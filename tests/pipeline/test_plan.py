@@ -184,6 +184,14 @@ def test_a_change_reruns_only_what_it_affects(tiny, change, rerun):
     assert {name for name in after if after[name] != before[name]} == rerun
 
 
+def test_routing_skew_reaches_the_engine_and_every_key(tiny):
+    base = f"{tiny} model.weights=random eplb=static ranks=2 stages=[tune,bench]"
+    skewed = f"{base} model.routing_skew=0.25"
+    assert plan(skewed).engine.model.weights.routing_skew == 0.25
+    before, after = keys(base), keys(skewed)
+    assert {name for name in after if after[name] != before[name]} == {"record", "place", "bench"}
+
+
 def test_files_are_keyed_by_content(tiny):
     for name in ("a.txt", "b.txt"):
         Path(name).write_text("one\n")
@@ -223,6 +231,10 @@ def test_a_hub_checkpoint_is_keyed_by_its_commit(saved):
         ("eplb=online eplb.layer_updates_per_iter=-1", "layer_updates_per_iter=-1 must be"),
         ("eplb=static eplb.placement=absent.npz", "absent.npz: No such file"),
         ("model.weights=rand", "rand is not one of"),
+        ("model.routing_skew=0.25", "routing_skew=0.25 needs model.weights=random"),
+        ("model.weights=random model.routing_skew=-1", "routing_skew=-1 must be from 0 to 2"),
+        ("model.weights=random model.routing_skew=nan", "routing_skew=nan must be"),
+        ("model.weights=random model.routing_skew=25", "routing_skew=25 must be"),
         ("model.layers=3", "cannot keep 3 layers"),
         ("model.path=null", "set model.path"),
         ("model.path=/no/such", "no such folder"),
