@@ -4,9 +4,11 @@ import asyncio
 import itertools
 import socket
 import tempfile
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -125,6 +127,7 @@ class Engine:
         self._send_scheduled = False
 
     def __enter__(self) -> Self:
+        began = time.monotonic()
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bringup-")))
             self._runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
@@ -132,6 +135,7 @@ class Engine:
             self._start_ranks(folder)
             self.run(self._start())
             self._cleanup = stack.pop_all()
+        self.startup_seconds = time.monotonic() - began - self.info.weights_seconds
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -217,7 +221,9 @@ class Engine:
             self._fail_with(rank.listen(self._receive))
         self._fail_with(watchdog.watch(self._processes, lambda: self._stall_seconds))
         self.tokenizer = await asyncio.to_thread(load_tokenizer, self.config.model)
-        self.info: RankInfo = min(await self._gather(), key=lambda info: info.max_length)
+        infos: list[RankInfo] = await self._gather()
+        smallest = min(infos, key=lambda info: info.max_length)
+        self.info = replace(smallest, weights_seconds=max(info.weights_seconds for info in infos))
         self._stall_seconds = self.config.stall_seconds
 
     def _stop(self, exception: type[BaseException] | None, *_: object) -> None:

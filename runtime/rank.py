@@ -1,6 +1,7 @@
 """One rank of an engine: a model, its caches and the requests that live on it."""
 
 import os
+import time
 from collections import deque
 from functools import cache, partial
 from pathlib import Path
@@ -47,11 +48,14 @@ class Rank:
         self._group = Group(index, config.ranks, rendezvous, nccl, one_node=config.nodes == 1)
         max_length = min(config.max_length, config.model.architecture.max_length)
         build = builder(config, index, device, max_length)
+        on_gpu, began = device.type == "cuda", time.monotonic()
         self.model, self._exchange = Model(build, progress), build.exchange
+        if on_gpu:
+            torch.cuda.synchronize()
+        weights_seconds = time.monotonic() - began
         # Ranks may share memory, so all load, and free what they can, before any measures it.
         torch.cuda.empty_cache()
         self._group.largest("finishing loading", 0)
-        on_gpu = device.type == "cuda"
         free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
         own = fit_capacity(config, free)
         smallest = self._group.largest("sizing the caches", -own.slots, -own.pages)
@@ -84,6 +88,7 @@ class Rank:
             launch_table=_tables(config.launch_table).report() if on_triton else "defaults",
             max_length=min(max_length, capacity.pages * PAGE),
             cache_tokens=capacity.pages * PAGE,
+            weights_seconds=weights_seconds,
         )
 
     def add(self, request: Request) -> None:

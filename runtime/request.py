@@ -47,6 +47,7 @@ class RankInfo:
     launch_table: str  # the path of the table in use, or "defaults"
     max_length: int  # the longest prompt plus completion that this rank takes
     cache_tokens: int
+    weights_seconds: float = 0.0  # to read or draw them, and pack them on the device
 
 
 class ExpertActivity(NamedTuple):

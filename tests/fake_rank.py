@@ -47,13 +47,16 @@ class FakeRank:
         when=None,
         pause=0.001,
         lockstep=False,
+        load_seconds=0.0,
     ):
         self.lockstep = lockstep
         self.fault = FAULTS[fault] if fault and index == config.ranks - 1 else lambda: None
         if when == "load":
             self.fault()
+        time.sleep(loading := load_seconds * index)
         progress(1, 1)
-        self.info = RankInfo("cpu", "fake", *["none"] * 3, "defaults", config.max_length, 0)
+        sizes = config.max_length, 0, loading
+        self.info = RankInfo("cpu", "fake", *["none"] * 3, "defaults", *sizes)
         self.idle, self.pause = True, pause
         self.running, self.steps, self.tokens = {}, 0, 0
 

@@ -125,10 +125,11 @@ async def _target(context: Context) -> AsyncIterator[tuple["Target", dict[str, A
     from bringup.runtime.server.app import serving
 
     engine, setup = context.engine, context.setup
-    about = {"name": setup.engine.name}
+    about: dict[str, Any] = {"name": setup.engine.name}
     if isinstance(engine, Engine):
+        about |= asdict(engine.info) | {"startup_seconds": engine.startup_seconds}
         async with serving(engine, setup.name) as url:
-            yield Target(url, setup.name, engine.activity), about | asdict(engine.info)
+            yield Target(url, setup.name, engine.activity), about
     else:
         all_tokens = setup.engine.preset.all_tokens
         yield Target(engine.url, engine.model, key=engine.key, all_tokens=all_tokens), about

@@ -46,6 +46,7 @@ def test_every_stage_runs_once_and_then_only_what_changed(launcher):
     assert [sum(layer) for layer in load] == [3 * first["record"]["metrics"]["tokens"]] * 2
     result = json.loads(Path(first["bench"]["dir"], "result.json").read_text())
     assert (result["total_output_tokens"], result["engine"]["activations"]) == (30, "fp8")
+    assert min(result["engine"]["weights_seconds"], result["engine"]["startup_seconds"]) > 0
     assert 3 <= result["mean_active_experts"] <= first["place"]["metrics"]["slots"]
     assert first["infer"]["metrics"]["prompts"] == 16
     assert len(Path(first["gsm8k"]["dir"], "samples.jsonl").read_text().splitlines()) == 2

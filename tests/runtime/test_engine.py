@@ -2,6 +2,7 @@ import asyncio
 import math
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import psutil
@@ -181,3 +182,10 @@ def test_real_ranks_complete_text_as_transformers_does(tmp_path, no_stray_proces
         ids = engine.tokenizer.encode(prompt)
         expected = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)
         assert completion.tokens == expected[0, len(ids) :].tolist()
+
+
+def test_start_up_time_leaves_out_the_slowest_ranks_weights():
+    began = time.monotonic()
+    with fake_engine(ranks=2, load_seconds=0.3) as engine:
+        assert engine.info.weights_seconds == 0.3
+        assert 0 < engine.startup_seconds <= time.monotonic() - began - 0.3
