@@ -1,7 +1,7 @@
 """Runs requests on a real rank, and keeps the logits of every position."""
 
 import pickle
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
@@ -23,6 +23,21 @@ class Trace(NamedTuple):
     tokens: list[int]  # the prompt, and what was generated
     logits: torch.Tensor  # [tokens - 1, vocabulary]
     prefills: int  # more than one if it was preempted
+
+
+class Part(NamedTuple):
+    """What a request did in a step."""
+
+    request: int
+    slot: int
+    start: int
+    rows: int
+    decodes: bool
+
+    @classmethod
+    def of(cls, work):
+        sequence, start, rows, _ = work
+        return cls(sequence.request.id, sequence.slot, start, rows, start >= sequence.prompt_end)
 
 
 def random_prompts(lengths, vocab_size, seed=0):
@@ -61,9 +76,18 @@ def _keep_result(index, work, folder, args):
 
 
 def trace(config, prompts, new_tokens, index=0, rendezvous=None):
+    with tracing(config, index, rendezvous) as tracer:
+        for prompt in prompts:
+            tracer.add(prompt, Sampling(new_tokens))
+        tracer.finish()
+    return tracer.traces()
+
+
+@contextmanager
+def tracing(config, index=0, rendezvous=None):
     shape = (config.max_step_tokens, config.model.architecture.hidden_size)
     latest = torch.zeros(shape, dtype=getattr(torch, config.dtype), device=config.device)
-    forward, plan_step, works = Model.__call__, Scheduler.plan, []
+    forward, plan_step, parts = Model.__call__, Scheduler.plan, []
 
     def watched_forward(self, *args):
         states = forward(self, *args)
@@ -72,27 +96,52 @@ def trace(config, prompts, new_tokens, index=0, rendezvous=None):
 
     def watched_plan(self):
         planned = plan_step(self)
-        works[:] = planned.decodes + planned.prefills
+        parts[:] = map(Part.of, planned.decodes + planned.prefills)
         return planned
 
-    tokens = [list(prompt) for prompt in prompts]
-    states, prefills = defaultdict(dict), defaultdict(int)
     with (
         patch.object(Model, "__call__", watched_forward),
         patch.object(Scheduler, "plan", watched_plan),
     ):
         rank = Rank(config, index, rendezvous, lambda done, total: None)
-        for number, prompt in enumerate(prompts):
-            rank.add(Request(number, prompt, Sampling(new_tokens)))
-        while True:
-            for token in rank.step():
-                tokens[token.request].append(token.id)
-            if rank.idle:
-                break
-            rows = iter(latest.clone())
-            for sequence, start, count, _ in works:
-                prefills[sequence.request.id] += start == 0
-                states[sequence.request.id].update({start + i: next(rows) for i in range(count)})
+        yield Tracer(rank, latest, parts)
     rank.close()
-    logits = [rank.model.logits(torch.stack([*states[n].values()])) for n in range(len(tokens))]
-    return [Trace(own, logits[number], prefills[number]) for number, own in enumerate(tokens)]
+
+
+class Tracer:
+    """Requests are numbered from 0, and may be added or aborted between any two steps."""
+
+    def __init__(self, rank, latest, parts):
+        self.rank, self._latest, self._parts = rank, latest, parts
+        self.steps = []  # the parts of each
+        self._tokens, self._states = [], defaultdict(dict)
+
+    def add(self, prompt, sampling):
+        self.rank.add(Request(number := len(self._tokens), prompt, sampling))
+        self._tokens.append(list(prompt))
+        return number
+
+    def step(self):
+        for token in self.rank.step():
+            self._tokens[token.request].append(token.id)
+        self.steps.append(parts := list(self._parts))
+        rows = iter(self._latest[: sum(part.rows for part in parts)].clone())
+        for part in parts:
+            self._states[part.request].update(
+                (part.start + n, next(rows)) for n in range(part.rows)
+            )
+
+    def finish(self):
+        self.step()
+        while not self.rank.idle:
+            self.step()
+
+    def traces(self):
+        """That of an aborted request ends with the last token that both ran and is known."""
+        prefills = Counter(part.request for step in self.steps for part in step if not part.start)
+        traces = []
+        for number, tokens in enumerate(self._tokens):
+            states = [*self._states[number].values()][: len(tokens) - 1]
+            logits = self.rank.model.logits(torch.stack(states))
+            traces.append(Trace(tokens[: len(states) + 1], logits, prefills[number]))
+        return traces

@@ -1,16 +1,23 @@
 """Whole models on the Triton path, at full width, against transformers. Weights are random."""
 
 import gc
+from collections import defaultdict
 from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from bringup.kernels.sizes import JOURNAL
 from bringup.runtime.config import EngineConfig, ModelSource, RandomWeights
 from bringup.runtime.eplb.planner import plan
 from bringup.runtime.models import describe
+from bringup.runtime.request import Sampling
+from bringup.runtime.weights import _Seeded
 from tests.checkpoints import architecture_of
 from tests.kernels.harness import needs_gpu
 from tests.tiny import (
@@ -23,7 +30,7 @@ from tests.tiny import (
     randomize,
     weights_of,
 )
-from tests.tracing import on_ranks, random_prompts, restless, trace
+from tests.tracing import Part, on_ranks, random_prompts, restless, trace, tracing
 
 pytestmark = needs_gpu
 ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
@@ -95,6 +102,9 @@ FULL_WIDTH = {
 # One step too large for a graph, then graphs that mix prompts with decoding, then decoding alone.
 PROMPTS = random_prompts([1, 2, 63, 64, 65, 2500, 300, *[7] * 20], 256)
 LIMITS = {"device": "cuda", "max_sequences": 16, "max_step_tokens": 2304, "cache_tokens": 8192}
+MIXER_GAINS = {"out_proj": 3, "o_proj": 8}  # DeltaNet's output, and attention's
+# Of a position's logits. The bf16 references have 0.03 and 0.06; a stale state has 0.1 and 0.24.
+MEAN_ERROR, WORST_ERROR = 0.05, 0.12
 
 
 def relative_error(actual, expected):
@@ -130,16 +140,147 @@ def test_bf16_is_about_as_close_to_fp32_as_transformers_own(family, tmp_path):
         assert errors[0] <= 2 * errors[1]
 
 
-@pytest.mark.parametrize("experts", ["fp8", "nvfp4"])
-def test_quantised_models_match_the_references(experts):
+class Revealing(_Seeded):
+    """Plain seeded weights hide a wrong cache: their mixers add little, and forget in a few steps.
+
+    Each matrix is quantised once, for both the engine and its reference.
+    """
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._matrices = {}
+
+    def tensor(self, weight):
+        values = super().tensor(weight)
+        if weight.name.endswith("A_log"):
+            return torch.linspace(-8, 0, len(values)).to(values)  # memories of 1 to 3,000 steps
+        return values * MIXER_GAINS.get(weight.name.split(".")[-2], 1)
+
+    def matrix(self, weight):
+        if weight not in self._matrices:
+            self._matrices[weight] = super().matrix(weight)
+        return self._matrices[weight]
+
+
+class Served(NamedTuple):
+    named: dict[str, int]  # the requests that play a role
+    steps: list[list[Part]]
+    errors: list[torch.Tensor]  # for each request, the relative error of each position's logits
+
+    def parts(self, request):
+        return [part for step in self.steps for part in step if part.request == request]
+
+    def assert_close(self, request, rows=slice(None)):
+        assert_small(self.errors[request][rows], f"request {request}")
+
+
+def assert_small(errors, where):
+    mean, worst = errors.mean().item(), errors.max().item()
+    assert mean < MEAN_ERROR and worst < WORST_ERROR, where
+
+
+def serve_eventfully(tracer):
+    """Written for LIMITS. Returns the requests that play a role."""
+    seeds, named = count(), {}
+
+    def add(length, new_tokens):
+        seed = next(seeds)  # greedy decoding would soon repeat a few tokens
+        prompt = random_prompts([length], 256, seed)[0]
+        return tracer.add(prompt, Sampling(new_tokens, temperature=1.0, seed=seed))
+
+    # More than there are slots. They end one by one, so the batch takes every size.
+    for number, prompt in enumerate(PROMPTS):
+        add(len(prompt), 10 + 2 * number)
+    tracer.finish()
+
+    # These outgrow the cache together, and decode beside all that follows.
+    named["oldest"], *_, named["youngest"] = (add(2 + 5 * n, 1001) for n in range(9))
+    for role, length, steps in ("prefill", 2500, 1), ("decode", 70, JOURNAL + 4):
+        named[f"aborted in {role}"] = aborted = add(length, 100)
+        for _ in range(steps):
+            tracer.step()
+        tracer.rank.abort(aborted)
+        named[f"heir of {role}"] = add(1, 30)
+        tracer.step()
+    tracer.finish()
+    return named
+
+
+@pytest.fixture(scope="module", params=["fp8", "nvfp4"])
+def served(request):
+    """One run of one engine for each format of the experts, against the fp32 references."""
     model = describe(FULL_WIDTH["qwen3_5"]().to_dict())
-    source = ModelSource(model, RandomWeights(formats={"expert": experts, "projection": "fp8"}))
-    ours = trace(EngineConfig(source, **LIMITS), PROMPTS[:7], new_tokens=20)
-    prompts = [each.tokens[:-1] for each in ours]
-    exact = trace(EngineConfig(source, dtype="float32", **LIMITS), prompts, new_tokens=1)
-    error = relative_error(*([each.logits for each in traces] for traces in (ours, exact)))
-    print(f"{experts} experts: {error:.4f}")
-    assert error < 0.02
+    model = replace(model, mixers=model.mixers[1:])
+    recipe = RandomWeights(formats={"expert": request.param, "projection": "fp8"})
+    config = EngineConfig(ModelSource(model, recipe), **LIMITS)
+    weights = Revealing(recipe, model, torch.device(config.device))
+    with patch("bringup.runtime.rank.open_weights", lambda *_: weights):
+        with tracing(config) as tracer:
+            named = serve_eventfully(tracer)
+        ours, steps = tracer.traces(), tracer.steps
+        del tracer
+        gc.collect()  # or its graphs could be destroyed during a later capture
+        exact = trace(replace(config, dtype="float32"), [each.tokens[:-1] for each in ours], 1)
+    errors = [
+        ((own.logits - other.logits).norm(dim=1) / other.logits.norm(dim=1)).cpu()
+        for own, other in zip(ours, exact, strict=True)
+    ]
+    mean, worst = max(each.mean() for each in errors), torch.cat(errors).max()
+    print(f"{request.param} experts: worst sequence {mean:.4f}, worst position {worst:.4f}")
+    return Served(named, steps, errors)
+
+
+def test_quantised_models_match_the_references_in_every_sequence(served):
+    for request in range(len(served.errors)):
+        served.assert_close(request)
+
+
+def test_1000_decode_steps_do_not_drift(served):
+    oldest = served.named["oldest"]
+    assert [part.decodes for part in served.parts(oldest)] == [False] + [True] * 1000
+    served.assert_close(oldest, slice(-100, None))
+    early, late = served.errors[oldest][-1000:-800].mean(), served.errors[oldest][-100:].mean()
+    print(f"first 200 steps {early:.4f}, last 100 {late:.4f}")
+    assert late < 1.5 * early
+
+
+def test_every_batch_size_matches(served):
+    by_size = defaultdict(list)
+    for step in served.steps:
+        if step and all(part.decodes for part in step):
+            # Slices, since an aborted request has no error for the step that was in flight.
+            by_size[len(step)] += (served.errors[p.request][p.start :][:1] for p in step)
+    assert sorted(by_size) == list(range(1, LIMITS["max_sequences"] + 1))
+    for size, errors in by_size.items():
+        assert_small(torch.cat(errors), f"{size} sequences")
+
+
+def test_a_reused_slot_keeps_nothing_of_its_last_sequence(served):
+    firsts = [served.parts(request)[0] for request in range(len(PROMPTS))]
+    heirs = [new for n, new in enumerate(firsts) if new.slot in {old.slot for old in firsts[:n]}]
+    assert len(heirs) == len(PROMPTS) - LIMITS["max_sequences"]
+    for heir in heirs:
+        served.assert_close(heir.request, slice(JOURNAL * 2))
+
+
+@pytest.mark.parametrize("during", ["prefill", "decode"])
+def test_an_aborted_sequence_leaves_nothing_in_its_slot(served, during):
+    aborted, heir = served.named[f"aborted in {during}"], served.named[f"heir of {during}"]
+    first, *rest = served.parts(aborted)
+    if during == "prefill":
+        assert first.rows < 2500 and not rest
+    else:  # with a journal that is partly full
+        assert 0 < len(rest) < 99 and len(rest) % JOURNAL and all(part.decodes for part in rest)
+    assert served.parts(heir)[0].slot == first.slot
+    served.assert_close(aborted)
+    served.assert_close(heir, slice(JOURNAL * 2))
+
+
+def test_a_preempted_sequence_resumes_as_if_it_had_not_been(served):
+    youngest = served.named["youngest"]
+    first, again = (part for part in served.parts(youngest) if part.start == 0)
+    assert first.rows < again.rows < len(served.errors[youngest]) == first.rows + 1000
+    served.assert_close(youngest, slice(again.rows, None))
 
 
 def _trace_restlessly(index, folder, configs):
