@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 EXIT_SECONDS = 2.0  # that healthy ranks get to close before they are killed
 LOADING_SECONDS = 900.0  # the least that one layer, or compiling, may take before it is a stall
+MOST_ROUNDS = 10_000  # of online rebalancing that are kept apart
 
 
 def _ignore(done: int, total: int) -> None:
@@ -111,7 +112,7 @@ class Engine:
     ) -> None:
         self.config = config
         self.error: Exception | None = None  # why the engine can serve no more
-        self.rounds: deque[Round] = deque(maxlen=10_000)  # of online rebalancing, the latest
+        self.rounds: deque[Round] = deque()  # of online rebalancing, until the caller takes them
         self.prompt_tokens = self.generated_tokens = 0  # running totals
         self._stall_seconds = max(config.stall_seconds, LOADING_SECONDS)
         self._progress = progress
@@ -272,12 +273,21 @@ class Engine:
             for token in message:
                 self._deliver(*token)
         elif isinstance(message, Round):
-            self.rounds.append(message)
+            self._keep(message)
         elif isinstance(message, Loading):
             self._loaded[rank] = message.done
             self._progress(min(self._loaded), message.total)
         else:
             self._replies[rank].put_nowait(message)
+
+    def _keep(self, latest: Round) -> None:
+        """A long run's rounds are merged in pairs, since dropping any would falsify the totals."""
+        if len(self.rounds) == MOST_ROUNDS:
+            self.rounds = deque(
+                Round(b.step, (a.balance + b.balance) / 2, a.slots_moved + b.slots_moved)
+                for a, b in itertools.batched(self.rounds, 2)
+            )
+        self.rounds.append(latest)
 
     def _deliver(
         self, request: int, token: int, finish: Finish | None, scores: tuple[Score, ...]

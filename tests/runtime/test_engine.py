@@ -4,17 +4,18 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from itertools import accumulate
 
 import psutil
 import pytest
 
 from bringup.errors import InputError
 from bringup.runtime.config import EngineConfig, ModelSource
-from bringup.runtime.engine import Engine
+from bringup.runtime.engine import MOST_ROUNDS, Engine
 from bringup.runtime.models import describe
 from bringup.runtime.processes import EngineError, python_command
 from bringup.runtime.query import Query
-from bringup.runtime.request import Sampling
+from bringup.runtime.request import Round, Sampling
 from tests.fake_rank import EOS, MAX_LENGTH, RANDOM, VOCAB, fake_engine, goes_quiet
 
 LONG = Sampling(MAX_LENGTH - 100)
@@ -134,6 +135,15 @@ def test_idle_ranks_are_no_stall(no_stray_process):
     with fake_engine(2, stall_seconds=1) as engine:
         engine.run(asyncio.sleep(2.5))
         assert engine.generate([Query([1], Sampling(2))])[0].tokens == [1, 1]
+
+
+def test_a_long_run_keeps_few_rounds_but_every_move():
+    engine, steps = fake_engine(), 3 * MOST_ROUNDS
+    for step in range(1, steps + 1):
+        engine._receive(0, Round(step, balance=1.5, slots_moved=2))
+    ends, balances, moved = zip(*engine.rounds, strict=True)
+    assert len(ends) <= MOST_ROUNDS and ends[-1] == steps and set(balances) == {1.5}
+    assert list(accumulate(moved)) == [2 * step for step in ends]
 
 
 def test_a_missing_tokenizer_stops_the_loading_ranks(tmp_path, no_stray_process):
