@@ -20,6 +20,7 @@ from bringup.runtime.eplb.planner import balance, replan
 from bringup.runtime.layers.moe import Change, Moe
 from bringup.runtime.parallel.group import Group
 from bringup.runtime.request import Round
+from bringup.runtime.watchdog import LOOKS
 
 
 class _Update(NamedTuple):
@@ -46,7 +47,7 @@ class Rebalancer:
         setup = (torch.cuda.set_stream, (self._stream,)) if self._stream else ()
         self._thread = ThreadPoolExecutor(1, "rebalancer", *setup)
         self._work: Future[_Update] | None = None
-        self._began, self._doing = 0.0, ""
+        self._looked, self._waited, self._doing = 0.0, 0.0, ""
 
     def is_busy(self) -> bool:
         if self._work is None:
@@ -54,7 +55,10 @@ class Rebalancer:
         if self._work.done():
             self._work.result()  # raises on the rank that failed, and not on those that wait for it
             return False
-        if time.monotonic() - self._began > (limit := self._config.stall_seconds):
+        now, limit = time.monotonic(), self._config.stall_seconds
+        self._waited += min(now - self._looked, limit / LOOKS)  # the job may have been suspended
+        self._looked = now
+        if self._waited > limit:
             raise TimeoutError(f"rebalancing has been {self._doing} for over {limit:g} s")
         return True
 
@@ -70,7 +74,7 @@ class Rebalancer:
         for load in loads:
             load.zero_()
         copied = torch.cuda.current_stream().record_event() if self._stream else None
-        self._began = time.monotonic()
+        self._looked, self._waited = time.monotonic(), 0.0
         self._work = self._thread.submit(self._prepare, layers, counts, copied)
 
     def close(self) -> None:

@@ -1,9 +1,10 @@
 """Rebalancing on real ranks. Expert weights are random, so each has scales of its own."""
 
+import itertools
 import threading
 import time
 from dataclasses import replace
-from itertools import pairwise
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -90,24 +91,37 @@ def _serve_skewed_traffic(index, folder, config):
 
 
 def _stall_a_transfer(index, folder, config):
-    release = threading.Event()
-    with patch.object(online, "replan", lambda load, live: (index and release.wait(), live)[1]):
+    """An hour passes before each look at the thread, as if the job had been suspended."""
+    planning, release, hours = threading.Event(), threading.Event(), itertools.count(3600, 3600)
+
+    def replan(load, live):
+        planning.set()
+        if index:
+            release.wait()
+        return live
+
+    with patch.object(online, "replan", replan):
         rank = Rank(config, index, folder / "stalled", lambda done, total: None)
         rank.add(Request(0, [7], Sampling(3)))
         tokens = [token for _ in range(3) for token in rank.step()]
-        time.sleep(config.stall_seconds * 2)
+        planning.wait()
+        if not index:
+            rank._rebalancer._work.result()
+        clock, looks = SimpleNamespace(monotonic=lambda: time.monotonic() + next(hours)), 0
         try:
-            rank._rebalancer.is_busy()
-            return len(tokens), None
+            with patch.object(online, "time", clock):
+                while rank._rebalancer.is_busy():
+                    looks += 1
+            return len(tokens), None, looks
         except TimeoutError as error:
-            return len(tokens), str(error)
+            return len(tokens), str(error), looks
         finally:
             release.set()
             rank.close()
 
 
 def _both(index, folder, config):
-    stalled = _stall_a_transfer(index, folder, replace(config, stall_seconds=1))
+    stalled = _stall_a_transfer(index, folder, config)
     return _serve_skewed_traffic(index, folder, config), stalled
 
 
@@ -123,7 +137,7 @@ def two_ranks(granite, tmp_path_factory):
 def test_ranks_switch_in_the_same_step_however_slow_one_is(two_ranks):
     (tables, rounds), (other_tables, other_rounds) = two_ranks[0]
     assert tables == other_tables and rounds == other_rounds
-    changed = [sum(map(list.__ne__, *pair)) for pair in pairwise(tables)]
+    changed = [sum(map(list.__ne__, *pair)) for pair in itertools.pairwise(tables)]
     assert max(changed) == 1  # layers in one step
 
 
@@ -134,9 +148,14 @@ def test_the_balance_recovers_and_then_nothing_moves(two_ranks):
 
 
 def test_a_stalled_transfer_holds_up_no_step_and_then_fails_on_its_own_rank(two_ranks):
-    (tokens, error), (slow_tokens, slow_error) = two_ranks[1]
+    (tokens, error, _), (slow_tokens, slow_error, _) = two_ranks[1]
     assert (tokens, slow_tokens, error) == (3, 3, None)
-    assert slow_error == "rebalancing has been planning layer 0 for over 1 s"
+    assert slow_error == "rebalancing has been planning layer 0 for over 120 s"
+
+
+def test_a_job_that_was_suspended_during_a_transfer_has_not_stalled(two_ranks):
+    *_, looks = two_ranks[1][1]
+    assert looks > 1
 
 
 @given(st.integers(0, 999), st.integers(1, 8), st.integers(8, 40), st.integers(0, 3))
