@@ -1,33 +1,38 @@
 """Our planner beside vLLM's, on a recorded load: `python -m benchmarks.planners LOAD.json`.
 
-Needs vLLM, but no GPU. The file holds SGLang's `logical_count`, as `record`'s load.json does.
+Needs no GPU. Without vLLM, ours runs alone. The file holds SGLang's `logical_count`, as `record`'s
+load.json does.
 """
 
 import argparse
-import json
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import torch
-from vllm.distributed.eplb.policy.abstract import EplbStats
-from vllm.distributed.eplb.policy.default import DefaultEplbPolicy
 
 from bringup.runtime.eplb.placement import Placement
 from bringup.runtime.eplb.planner import balance, default_slots, plan, replan
+from bringup.runtime.eplb.reading import read_sglang
 
 
 def vllm_plan(
     load: np.ndarray, slots: int, ranks: int, nodes: int = 1, groups: int | None = None
 ) -> Placement:
+    from vllm.distributed.eplb.policy.abstract import EplbStats
+    from vllm.distributed.eplb.policy.default import DefaultEplbPolicy
+
     stats = EplbStats(torch.from_numpy(load), slots, groups or load.shape[1], nodes, ranks)
     return Placement(DefaultEplbPolicy().rebalance_experts(stats).numpy(), ranks, nodes, groups)
 
 
 def vllm_replan(load: np.ndarray, live: Placement) -> Placement:
     """vLLM plans afresh, then keeps the slots of the experts that happen to stay on their rank."""
+    from vllm.distributed.eplb.policy.default import DefaultEplbPolicy
+
     fresh = vllm_plan(load, live.experts.shape[1], live.ranks, live.nodes, live.groups)
     kept = DefaultEplbPolicy.preserve_intragpu_slots(fresh.experts, live.ranks, live.experts)
     return Placement(kept, live.ranks)
@@ -68,14 +73,20 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
 
-    counts = np.array(json.loads(args.load.read_text())["logical_count"], float)
+    counts = np.array(read_sglang(args.load)["logical_count"], float)
+    counts = counts.reshape(-1, *counts.shape[-2:]).sum(0)  # over the steps, if it has any
+    counts = counts[counts.any(1)]  # dense layers have rows of zeros
     load = counts[np.arange(args.layers) % len(counts)]
     later = drifted(load, args.drift)
+    planners = [("vLLM", vllm_plan, vllm_replan), ("ours", plan, replan)]
+    if not find_spec("vllm"):
+        print("vLLM is not installed, so ours runs alone")
+        del planners[0]
     print("ranks slots planner no-EPLB | scratch: balance     ms | drifted: balance  moved     ms")
     for ranks in args.ranks:
         slots = args.slots or default_slots(load.shape[1], ranks, spares=True)
         none = balance(load, Placement.in_order(*load.shape, ranks)).mean()
-        for name, first, again in ("vLLM", vllm_plan, vllm_replan), ("ours", plan, replan):
+        for name, first, again in planners:
             call = partial(first, load, slots, ranks, args.nodes, args.groups)
             live, plan_ms = timed(call, args.repeats)
             new, replan_ms = timed(partial(again, later, live), args.repeats)

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from benchmarks import planners
 from bringup.runtime.eplb.placement import Placement
 from bringup.runtime.eplb.planner import balance, plan, replan
 
@@ -99,6 +101,18 @@ def test_groups_change_nodes_whole():
         [0, 1, 2, 3],
         [4, 5, 6, 7],
     ]
+
+
+def test_the_benchmark_takes_steps_and_dense_layers_and_needs_no_vllm(
+    tmp_path, monkeypatch, capsys
+):
+    step = [[0] * 512, LOAD[0].tolist()]
+    (file := tmp_path / "load.json").write_text(json.dumps({"logical_count": [step, step]}))
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    monkeypatch.setattr(sys, "argv", ["", str(file), "--ranks=8", "--layers=2", "--repeats=1"])
+    planners.main()
+    *_, replanned, _, _ = capsys.readouterr().out.split()
+    assert 1 <= float(replanned) <= 1.01
 
 
 def test_planning_does_not_import_torch():
