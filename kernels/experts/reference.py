@@ -39,13 +39,15 @@ def experts(x: Rows, routes: Routes, weights: Experts, linear: Linear = linear) 
     sizes = counts.tolist()
     rows = (order // routes.slots.shape[1]).split(sizes)
     shares = routes.weights.flatten()[order, None].split(sizes)
-    inputs = round_input(x.values, weights.gate_up[0])  # once, for all the experts
-    out = torch.zeros_like(inputs, dtype=torch.float32)
+    kinds = {weight.fp8_input: weight for weight in weights.gate_up}
+    rounded = {kind: round_input(x.values, weight) for kind, weight in kinds.items()}
+    out = torch.zeros_like(x.values, dtype=torch.float32)
     for slot, taken, share in zip(asked.tolist(), rows, shares, strict=True):
         if slot >= 0:
-            result = _through(inputs.index_select(0, taken), weights, slot, linear)
+            inputs = rounded[weights.gate_up[slot].fp8_input].index_select(0, taken)
+            result = _through(inputs, weights, slot, linear)
             out.index_add_(0, taken, result.float().mul_(share))
-    return Terms(out.to(inputs.dtype)[:, None])
+    return Terms(out.to(x.values.dtype)[:, None])
 
 
 def _through(rounded: Tensor, weights: Experts, slot: int, linear: Linear) -> Tensor:

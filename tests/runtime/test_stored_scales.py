@@ -42,6 +42,18 @@ def test_each_expert_rounds_as_modelopt_does_with_its_own_scales():
     torch.testing.assert_close(out.total(), expected)
 
 
+def test_an_expert_without_input_scales_rounds_alike_in_any_slot():
+    torch.manual_seed(0)
+    plain = [Fp8.quantize(torch.randn(128, 128) / 8) for _ in range(3)]
+    mlps = plain, [replace(matrix, input_scale=torch.tensor(0.02)) for matrix in plain]
+    x, slots = Rows(torch.randn(6, 128).bfloat16()), torch.arange(6)[:, None] % 2
+    one, other = (
+        OPS.experts(x, Routes(asked, torch.ones(6, 1)), OPS.pack_experts(held, torch.bfloat16))
+        for held, asked in ((mlps, slots), (mlps[::-1], 1 - slots))
+    )
+    assert torch.equal(one.values, other.values)
+
+
 def test_per_tensor_fp8_clips_at_its_calibrated_range():
     one = torch.tensor(1.0)
     identity = Fp8.with_one_scale(fp8.encode(torch.eye(4), one), one, torch.tensor(2 / 448))
