@@ -116,7 +116,7 @@ def main() -> None:
     if not (args.virtual_ranks or "RANK" in os.environ):
         parser.error("start it with torchrun, or give --virtual-ranks")
     rank = int(os.environ.get("RANK", 0))
-    torch.cuda.set_device(rank)
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if not args.virtual_ranks:
         dist.init_process_group("gloo")
     ranks, load = args.virtual_ranks or dist.get_world_size(), None
