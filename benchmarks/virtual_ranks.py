@@ -16,5 +16,6 @@ def virtual_ranks(sizes: Sizes, device: str) -> list[Link]:
     alone, links = [loopback(sizes, device) for _ in range(sizes.ranks)], []
     for rank, own in enumerate(alone):
         link = Link.between(sizes, own.mailbox, [(peer.mailbox, rank) for peer in alone], seconds=1)
-        links.append(link._replace(cells=link.cells._replace(flags=own.cells.flags)))
+        own_flags = own.peers.flags + (own.places - link.places) * own.mailbox.flags.itemsize
+        links.append(link._replace(peers=link.peers._replace(flags=own_flags)))
     return links

@@ -1,6 +1,6 @@
 """One-sided dispatch and combine, between ranks that can write to each other's memory.
 
-Row t of rank s has the cell [t, s] in every mailbox, so senders never contend and no row is
+Each row of each rank has a cell of its own in every mailbox, so senders never contend and no row is
 counted out. A rank writes its cells at its peers, all meet, and each then reads its own mailbox.
 A mailbox is free again after the next meeting, which its reader joins only when it has finished.
 """
@@ -32,7 +32,11 @@ class Sizes(NamedTuple):
 
 
 class Mailbox(NamedTuple):
-    """Each part is [rows, ranks, width]."""
+    """Each part is [rows, ranks, width]. In a dispatch, it is read as [ranks x widest, width].
+
+    A sender's cells then lie together. Apart, a row's routes would fill only part of a memory
+    sector, and the GPU would have to read the rest.
+    """
 
     values: Tensor
     codes: Tensor  # with `scales`, the FP8 form, which travels in place of `values`
@@ -60,7 +64,8 @@ class Link(NamedTuple):
 
     sizes: Sizes
     mailbox: Mailbox
-    cells: Mailbox  # each [ranks] int64: the address of this rank's first cell at each peer
+    peers: Mailbox  # each [ranks] int64: the address of that part at each peer
+    places: Tensor  # [ranks] int64: which of the senders this rank is to each peer
     sent: Tensor  # [rows, ranks] fp32, 1 where the latest dispatch sent the row
     clock: Tensor  # int64: meetings so far, and the nanoseconds that one may last
     missing: Tensor  # [ranks] int32 on the host: 1 + the operation that a rank did not come to
@@ -69,13 +74,14 @@ class Link(NamedTuple):
     def between(
         cls, sizes: Sizes, own: Mailbox, peers: Sequence[tuple[Mailbox, int]], seconds: float
     ) -> "Link":
-        """peers: each rank's mailbox, and the column in it that is this rank's."""
+        """peers: each rank's mailbox, and this rank's place among its senders."""
         device = own.flags.device
-        addresses = [[part[0, column].data_ptr() for part in box] for box, column in peers]
+        addresses = [[part.data_ptr() for part in box] for box, _ in peers]
         return cls(
             sizes,
             own,
             Mailbox(*(torch.tensor(each, device=device) for each in zip(*addresses, strict=True))),
+            torch.tensor([place for _, place in peers], device=device),
             torch.zeros(sizes.rows, sizes.ranks, device=device),
             torch.tensor([0, int(seconds * 1e9)], device=device),
             torch.zeros(sizes.ranks, dtype=torch.int32, device="cpu", pin_memory=own.flags.is_cuda),

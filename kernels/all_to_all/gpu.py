@@ -11,10 +11,10 @@ from bringup.kernels.tiles import sum_terms
 
 
 def dispatch(x: Rows, routes: Routes, widest: int, link: Link) -> tuple[Rows, Routes]:
-    """All ranks' [widest x ranks] rows. Only those with a route to this rank hold anything."""
-    sizes, cells = link.sizes, link.cells
-    payload = (x.fp8[0], cells.codes) if x.fp8 else (x.values, cells.values)
-    scales = (x.fp8[1], cells.scales) if x.fp8 else (None, None)
+    """All ranks' [ranks x widest] rows. Only those with a route to this rank hold anything."""
+    sizes, peers = link.sizes, link.peers
+    payload = (x.fp8[0], peers.codes) if x.fp8 else (x.values, peers.values)
+    scales = (x.fp8[1], peers.scales) if x.fp8 else (None, None)
     groups = link.mailbox.scales.shape[2]
     launch(
         _dispatch,
@@ -22,9 +22,10 @@ def dispatch(x: Rows, routes: Routes, widest: int, link: Link) -> tuple[Rows, Ro
         *payload,
         *scales,
         routes.slots,
-        cells.slots,
+        peers.slots,
         routes.weights,
-        cells.weights,
+        peers.weights,
+        link.places,
         link.sent,
         len(x.values),
         RANKS=sizes.ranks,
@@ -51,12 +52,14 @@ def combine(results: Terms, rows: int, link: Link) -> Terms:
         _combine,
         (count,),
         *results,
-        link.cells.results,
+        link.peers.results,
+        link.places,
+        count // ranks,
         RANKS=ranks,
         TERMS=terms,
         HIDDEN=hidden,
         BLOCK_K=triton.next_power_of_2(terms),
-        BLOCK=min(triton.next_power_of_2(hidden), 2048),
+        BLOCK=1024 if hidden < 4096 else 2048,
     )
     _meet_all(link, "combine")
     return Terms(link.mailbox.results[:rows], link.sent[:rows])
@@ -66,7 +69,8 @@ def _meet_all(link: Link, operation: str) -> None:
     launch(
         _meet,
         (1,),
-        link.cells.flags,
+        link.peers.flags,
+        link.places,
         link.mailbox.flags,
         link.clock,
         link.missing,
@@ -90,7 +94,7 @@ def _row_pointer(address, Like):
 
 @triton.jit(do_not_specialize=["count"])
 def _dispatch(
-    X, XCells, Scales, ScaleCells, Slots, SlotCells, Weights, WeightCells, Sent, count,
+    X, PeerX, Scales, PeerScales, Slots, PeerSlots, Weights, PeerWeights, Places, Sent, count,
     RANKS: tl.constexpr, SLOTS: tl.constexpr, TOP_K: tl.constexpr, HIDDEN: tl.constexpr,
     GROUPS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
     BLOCK_G: tl.constexpr, PDL: tl.constexpr,
@@ -109,48 +113,55 @@ def _dispatch(
 
     peers = tl.arange(0, BLOCK_R)[:, None]
     theirs, real = owners == peers, peers < RANKS
-    at, room = row * RANKS * TOP_K + places, real & (places < TOP_K)
-    slot_cells, weight_cells = tl.load(SlotCells + peers, real), tl.load(WeightCells + peers, real)
-    tl.store(_pointer(slot_cells, Slots) + at, tl.where(theirs, slots % SLOTS, -1), room)
-    tl.store(_pointer(weight_cells, Weights) + at, tl.where(theirs, weights, 0.0), room)
+    cells = tl.load(Places + peers, real) * tl.num_programs(0) + row
+    at, room = cells * TOP_K + places, real & (places < TOP_K)
+    their_slots, their_weights = (
+        tl.load(PeerSlots + peers, real),
+        tl.load(PeerWeights + peers, real),
+    )
+    tl.store(_pointer(their_slots, Slots) + at, tl.where(theirs, slots % SLOTS, -1), room)
+    tl.store(_pointer(their_weights, Weights) + at, tl.where(theirs, weights, 0.0), room)
     tl.store(Sent + row * RANKS + peers, tl.max(theirs.to(tl.float32), 1, keep_dims=True), real)
 
     peer = tl.max(owners)
     while peer >= 0:
-        cell = _row_pointer(tl.load(XCells + peer), X)
-        tl.store(cell + row * RANKS * HIDDEN + columns, x, columns < HIDDEN)
+        cell = tl.load(Places + peer) * tl.num_programs(0) + row
+        values = _row_pointer(tl.load(PeerX + peer), X)
+        tl.store(values + cell * HIDDEN + columns, x, columns < HIDDEN)
         if Scales is not None:
-            scale_cell = _pointer(tl.load(ScaleCells + peer), Scales)
-            tl.store(scale_cell + row * RANKS * GROUPS + groups, scales, groups < GROUPS)
+            their_scales = _pointer(tl.load(PeerScales + peer), Scales)
+            tl.store(their_scales + cell * GROUPS + groups, scales, groups < GROUPS)
         peer = tl.max(tl.where(owners < peer, owners, -1))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["widest"])
 def _combine(
-    Results, Weights, Cells,
+    Results, Weights, Peers, Places, widest,
     RANKS: tl.constexpr, TERMS: tl.constexpr, HIDDEN: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
-    cell = _row_pointer(tl.load(Cells + row % RANKS), Results)
+    sender = tl.program_id(0) // widest
+    cell = (row - sender * widest) * RANKS + tl.load(Places + sender)
+    sums = _row_pointer(tl.load(Peers + sender), Results) + cell * HIDDEN
     if tl.max((tl.load(Weights + row * TERMS + places, places < TERMS, 0.0) != 0).to(tl.int32)):
         for start in range(0, HIDDEN, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             total = sum_terms(Results, Weights, row, columns, TERMS, HIDDEN)
-            tl.store(cell + row // RANKS * RANKS * HIDDEN + columns, total, columns < HIDDEN)
+            tl.store(sums + columns, total, columns < HIDDEN)
 
 
 @triton.jit
 def _meet(
-    Cells, Flags, Clock, Missing,
+    Peers, Places, Flags, Clock, Missing,
     OPERATION: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Tells the peers that all earlier kernels have finished, and waits to hear the same."""
     await_inputs(PDL)
     peers = tl.arange(0, BLOCK)
     real, meeting, patience = peers < RANKS, tl.load(Clock) + 1, tl.load(Clock + 1)
-    theirs = _pointer(tl.load(Cells + peers, real), Flags)
+    theirs = _pointer(tl.load(Peers + peers, real), Flags) + tl.load(Places + peers, real)
     tl.atomic_xchg(theirs, meeting + tl.zeros_like(peers), real, sem="release", scope="sys")
     deadline, late, waiting = globaltimer() + patience, real, 1
     while waiting > 0:

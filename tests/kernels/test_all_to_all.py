@@ -64,14 +64,14 @@ def test_fp8_rows_travel_as_they_are_and_only_to_the_ranks_that_need_them():
     links = virtual_ranks(Sizes(2, 3, 2, 2, 256, DTYPE), DEVICE)
     codes, scales = normal(2, 256).to(torch.float8_e4m3fn), normal(2, 2, dtype=torch.float32)
     slots = torch.tensor([[4, 5], [-1, -1]], dtype=torch.int32, device=DEVICE)
-    routes = Routes(slots, (slots >= 0).float())
+    routes, nothing = Routes(slots, (slots >= 0).float()), random_routes(0, 6, 2)
     dispatch(Rows(normal(2, 256), (codes, scales)), routes, 2, links[1])
-    box = links[2].mailbox
-    assert torch.equal(box.codes[0, 1].float(), codes[0].float())
-    assert torch.equal(box.scales[0, 1], scales[0])
-    assert box.slots[:, 1].tolist() == [[0, 1], [-1, -1]]
+    arrived, local = dispatch(Rows(normal(0, 256), (codes[:0], scales[:0])), nothing, 2, links[2])
+    assert torch.equal(arrived.fp8[0][2].float(), codes[0].float())
+    assert torch.equal(arrived.fp8[1][2], scales[0])
+    assert local.slots[2:4].tolist() == [[0, 1], [-1, -1]]
     written = [link.mailbox.codes.float().any(2).sum().item() for link in links]
-    assert written == [0, 0, 1] and not box.values.any()
+    assert written == [0, 0, 1] and not arrived.values.any()
 
 
 def test_a_meeting_gives_up_and_names_the_rank_that_is_missing():
