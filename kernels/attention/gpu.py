@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bringup.kernels import batch as layout
 from bringup.kernels import sizes as cache_sizes
@@ -16,7 +17,8 @@ from bringup.kernels.linear import Rows
 from bringup.kernels.tiles import inverse_rms, store_rows
 
 PAGE = tl.constexpr(cache_sizes.PAGE)
-_DECODE_PROGRAMS = 512  # sequences are split along their length until there are about this many
+_DECODE_PROGRAMS = 1024  # sequences are split along their length until there are about this many
+_LEAST_KEYS = 256  # in a split, once there are sequences enough to fill the GPU
 _MAX_SPLITS = tl.constexpr(64)
 _PREFILL_TILE = 128  # tokens x query heads of one KV head
 _LATENT_TILE = 32  # the same where values are latent, and so wide that more would spill
@@ -82,12 +84,13 @@ def attention(
         partial,
         log_sums,
         scale,
+        min(2 * decodes * kv_heads, _LEAST_KEYS),
         SIZE=size,
         WINDOW=heads.window,
         BLOCK_GROUP=max(block_group, 16),
-        BLOCK_KEYS=32 if wide else 64,
+        BLOCK_KEYS=64 if latent is None else 32,
         num_warps=4 if latent is None else 8,
-        num_stages=4,
+        num_stages=3,
         **sizes,
     )
     launch(
@@ -100,8 +103,8 @@ def attention(
         gates,
         *out,
         splits,
-        BLOCK_SPLITS=4 if splits <= 4 else _MAX_SPLITS.value,
-        num_warps=4 if latent is None else 8,
+        BLOCK_SPLITS=8 if splits <= 8 else _MAX_SPLITS.value,
+        num_warps=1 if splits <= 8 else 8,
         **sizes,
     )
 
@@ -112,6 +115,7 @@ def attention(
         queries,
         latent,
         *paged,
+        *(TensorDescriptor.from_tensor(t.flatten(0, 2), [PAGE.value, t.shape[3]]) for t in cache),
         batch.chunks,
         heads.sinks,
         gates,
@@ -185,10 +189,13 @@ def _queries(Queries, Latent, heads, live, SIZE: tl.constexpr, VALUE: tl.constex
 
 @triton.jit
 def _attend(
-    state, q, positions, keys, values, pages, start, end, scale,
+    state, q, positions, keys, values, head_row, pages, start, end, scale,
     BLOCK_KEYS: tl.constexpr, MASKED: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax in base 2 of `_queries` over one head's keys from `start` to `end`."""
+    """Online softmax in base 2 of `_queries` over one head's keys from `start` to `end`.
+
+    `keys` and `values` are pointers if `MASKED`, and otherwise descriptors of whole pages.
+    """
     out, highest, total = state
     SIZE: tl.constexpr = q[0].shape[1]
     VALUE: tl.constexpr = out.shape[1]
@@ -196,24 +203,22 @@ def _attend(
     key_tile = offsets[:, None] * SIZE + tl.arange(0, SIZE)
     value_tile = offsets[:, None] * VALUE + tl.arange(0, VALUE)
     for first in range(start, end, BLOCK_KEYS):
-        page = tl.load(pages + first // PAGE).to(tl.int64)
-        place = page * PAGE + first - first // PAGE * PAGE
-        key_at, value_at = place * SIZE + key_tile, place * VALUE + value_tile
+        place = head_row + tl.load(pages + first // PAGE) * PAGE + first - first // PAGE * PAGE
         if MASKED:  # what lies past the end was never written, and may be NaN
             live = (first + offsets < end)[:, None]
-            k, v = tl.load(keys + key_at, live, 0.0), tl.load(values + value_at, live, 0.0)
+            k = tl.load(keys + place.to(tl.int64) * SIZE + key_tile, live, 0.0)
+            v = tl.load(values + place.to(tl.int64) * VALUE + value_tile, live, 0.0)
         else:
-            k, v = tl.load(keys + key_at), tl.load(values + value_at)
+            k, v = keys.load([place, 0]), values.load([place, 0])
         scores = tl.dot(q[0], tl.trans(k))
         if len(q) == 2:
             scores = tl.dot(q[1], tl.trans(v), scores)
-        scores *= scale
         if MASKED:
             scores = tl.where(first + offsets <= positions, scores, -float("inf"))
         if WINDOW is not None:
             scores = tl.where(first + offsets > positions - WINDOW, scores, -float("inf"))
-        higher = tl.maximum(highest, tl.max(scores, 1))
-        odds, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
+        higher = tl.maximum(highest, tl.max(scores, 1) * scale)
+        odds, shrink = tl.exp2(scores * scale - higher[:, None]), tl.exp2(highest - higher)
         out = tl.dot(odds.to(v.dtype), v, out * shrink[:, None])
         highest, total = higher, total * shrink + tl.sum(odds, 1)
     return out, highest, total
@@ -246,10 +251,10 @@ def _store_gated(
     store_rows(Out, Fp8, (rows * KV_HEADS * GROUP + heads) * SIZE, out, live)
 
 
-@triton.jit(do_not_specialize=["page_count", "table_width"])
+@triton.jit(do_not_specialize=["page_count", "table_width", "least_keys"])
 def _decode(
     Queries, Latent, Keys, Values, page_count, Pages, table_width, Slots, Positions, Ages,
-    Partial, LogSums, scale,
+    Partial, LogSums, scale, least_keys,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
     WINDOW: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -261,18 +266,20 @@ def _decode(
         return
     members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, VALUE)
     heads, live = (row * KV_HEADS + kv_head) * GROUP + members, members < GROUP
-    q = _queries(Queries, Latent, heads[:, None], live[:, None], SIZE, VALUE)
+    parts = heads * tl.num_programs(2) + split
     start = _window_start(position, WINDOW, BLOCK_KEYS)
-    share = tl.cdiv(position + 1 - start, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
+    share = tl.maximum(tl.cdiv(position + 1 - start, tl.num_programs(2)), least_keys)
+    share = tl.cdiv(share, BLOCK_KEYS) * BLOCK_KEYS
     start += split * share
-    store = kv_head.to(tl.int64) * page_count * PAGE
-    keys, values, pages = Keys + store * SIZE, Values + store * VALUE, Pages + slot * table_width
+    if start > position:
+        tl.store(LogSums + parts, -float("inf"), live)
+        return
+    q = _queries(Queries, Latent, heads[:, None], live[:, None], SIZE, VALUE)
+    head_row, pages = kv_head * page_count * PAGE, Pages + slot * table_width
     out, highest, total = _attend(
-        _no_keys_yet(BLOCK_GROUP, VALUE), q, position, keys, values, pages,
+        _no_keys_yet(BLOCK_GROUP, VALUE), q, position, Keys, Values, head_row, pages,
         start, tl.minimum(start + share, position + 1), scale, BLOCK_KEYS, True, WINDOW,
     )  # fmt: skip
-    total = tl.maximum(total, 1.0)  # only a split with no keys has less
-    parts = heads * tl.num_programs(2) + split
     tl.store(Partial + parts[:, None] * VALUE + dims, out / total[:, None], live[:, None])
     tl.store(LogSums + parts, highest + tl.log2(total), live)
 
@@ -287,7 +294,8 @@ def _merge(
     row, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_SPLITS)
     parts, live = (row * KV_HEADS * GROUP + head) * splits + split, split < splits
     log_sums = tl.load(LogSums + parts, live, -float("inf"))
-    partial = tl.load(Partial + parts[:, None] * VALUE + tl.arange(0, VALUE), live[:, None], 0.0)
+    used = log_sums[:, None] > -float("inf")
+    partial = tl.load(Partial + parts[:, None] * VALUE + tl.arange(0, VALUE), used, 0.0)
     shares = tl.exp2(log_sums - tl.max(log_sums))
     total = tl.sum(shares)
     if Sinks is not None:
@@ -298,7 +306,8 @@ def _merge(
 
 @triton.jit(do_not_specialize=["page_count", "table_width"])
 def _prefill(
-    Queries, Latent, Keys, Values, page_count, Pages, table_width, Chunks, Sinks, Gates, Out, scale,
+    Queries, Latent, Keys, Values, page_count, Pages, table_width, KeyPages, ValuePages,
+    Chunks, Sinks, Gates, Out, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
     WINDOW: tl.constexpr, TOKENS: tl.constexpr, BLOCK_GROUP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -315,16 +324,16 @@ def _prefill(
     heads, live = kv_head * GROUP + members, (tokens < length) & (members < GROUP)
     q = _queries(Queries, Latent, (row + tokens) * KV_HEADS * GROUP + heads, live, SIZE, VALUE)
 
-    store = kv_head.to(tl.int64) * page_count * PAGE
-    keys, values, pages = Keys + store * SIZE, Values + store * VALUE, Pages + slot * table_width
+    head_row, pages = kv_head * page_count * PAGE, Pages + slot * table_width
     past, end = position // PAGE * PAGE, position + tl.minimum(length, TOKENS)
     positions, start = position + tokens, _window_start(position, WINDOW, PAGE)
     state = _no_keys_yet(TOKENS * BLOCK_GROUP, VALUE)
     state = _attend(
-        state, q, positions, keys, values, pages, start, past, scale, PAGE, False, WINDOW
-    )
+        state, q, positions, KeyPages, ValuePages, head_row, pages,
+        start, past, scale, PAGE, False, WINDOW,
+    )  # fmt: skip
     out, highest, total = _attend(
-        state, q, positions, keys, values, pages, past, end, scale, PAGE, True, WINDOW
+        state, q, positions, Keys, Values, head_row, pages, past, end, scale, PAGE, True, WINDOW
     )
     total = total[:, None]
     if Sinks is not None:
