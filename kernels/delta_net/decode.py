@@ -10,7 +10,15 @@ import triton.language as tl
 from bringup.kernels import sizes as cache_sizes
 from bringup.kernels.batch import Batch
 from bringup.kernels.delta_net import DeltaState, DeltaWeights
-from bringup.kernels.delta_net.step import Step, head_sizes, load_gates, locate, store_gated
+from bringup.kernels.delta_net.step import (
+    Step,
+    convolve,
+    head_sizes,
+    load_gates,
+    locate,
+    store_gated,
+    unit,
+)
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.table import Settings, Table
 
@@ -22,7 +30,8 @@ def table_key(state: DeltaState) -> str:
 
 
 def default_settings(sequences: int) -> Settings:
-    return {"keys_per_warp": 16, "warps": 8 if sequences <= 16 else 1}
+    warps = 4 if sequences <= 4 else 2 if sequences <= 16 else 1
+    return {"keys_per_warp": 8 if warps == 1 else 16, "warps": warps}
 
 
 def advance(
@@ -34,14 +43,19 @@ def advance(
         _advance,
         (sizes["HEADS"], sequences),
         *step,
-        *state[1:],
+        *state,
+        weights.conv,
         weights.decay_rate,
         weights.dt_bias,
         weights.norm.weight,
         weights.norm.eps,
         batch.slots,
         batch.ages,
+        batch.positions,
+        TAPS=len(weights.conv),
         BLOCK_KEYS=min(use["keys_per_warp"] * use["warps"], sizes["SIZE"]),
+        WARPS=use["warps"],
+        maxnreg=128 if use["warps"] == 1 else None,  # so that 16 programs share an SM
         num_warps=use["warps"],
         **sizes,
     )
@@ -49,10 +63,10 @@ def advance(
 
 @triton.jit
 def _advance(
-    Qkvz, Ab, Mixed, Out, Fp8, Matrix, Keys, Values, Decays,
-    DecayRate, DtBias, Norm, eps, Slots, Ages,
+    Qkvz, Ab, Mixed, Out, Fp8, Ring, Matrix, Keys, Values, Decays, Taps,
+    DecayRate, DtBias, Norm, eps, Slots, Ages, Positions, TAPS: tl.constexpr,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    PDL: tl.constexpr,
+    WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     head, row = tl.program_id(0), tl.program_id(1)
@@ -62,26 +76,27 @@ def _advance(
     own = slot.to(tl.int64) * HEADS + head
     matrix, decays = Matrix + own * SIZE * SIZE, Decays + own * JOURNAL
     keys, values = Keys + own * JOURNAL * SIZE, Values + own * JOURNAL * SIZE
-    q_at, k_at, v_at = locate(Mixed, row, head, KEY_HEADS, HEADS, SIZE)
+    q_at, k_at, _ = locate(Mixed, row, head, KEY_HEADS, HEADS, SIZE)
     dims, entries = tl.arange(0, SIZE), tl.arange(0, JOURNAL)[:, None]
 
     held = age % JOURNAL
-    if (held == 0) & (age > 0):
-        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, BLOCK_KEYS, True)
-        tl.debug_barrier()  # the journal's first entry is about to be overwritten
-    else:
-        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, BLOCK_KEYS, False)
-
-    q, k = tl.load(q_at + dims).to(tl.float32), tl.load(k_at + dims).to(tl.float32)
-    v = tl.load(v_at + dims).to(tl.float32)
+    live = entries < held
     log_decay, beta = load_gates(Ab, DecayRate, DtBias, row, head, age >= 0, HEADS)
     total = tl.load(decays + held - 1, held > 0, 0.0) + log_decay
-    live = entries < held
     fading = tl.where(live, tl.exp(total - tl.load(decays + entries, live, 0.0)), 0.0)
     past_keys = tl.load(keys + entries * SIZE + dims, live, 0.0).to(tl.float32)
     past_values = tl.load(values + entries * SIZE + dims, live, 0.0) * fading
-    by_q = by_q * tl.exp(total) + tl.sum(tl.sum(past_keys * q, 1)[:, None] * past_values, 0)
-    by_k = by_k * tl.exp(total) + tl.sum(tl.sum(past_keys * k, 1)[:, None] * past_values, 0)
+    places = row, slot, tl.load(Positions + row), 0, age >= 0
+    q, k, v = _mix(Qkvz, Taps, Ring, q_at, k_at, head, places, KEY_HEADS, HEADS, SIZE, TAPS)
+    past_q = tl.sum(tl.sum(past_keys * q, 1)[:, None] * past_values, 0)
+    past_k = tl.sum(tl.sum(past_keys * k, 1)[:, None] * past_values, 0)
+
+    if (held == 0) & (age > 0):
+        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, BLOCK_KEYS, WARPS, True)
+        tl.debug_barrier()  # the journal's first entry is about to be overwritten
+    else:
+        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, BLOCK_KEYS, WARPS, False)
+    by_q, by_k = by_q * tl.exp(total) + past_q, by_k * tl.exp(total) + past_k
 
     update = beta * (v - by_k)
     tl.store(keys + held * SIZE + dims, k)
@@ -92,13 +107,34 @@ def _advance(
 
 
 @triton.jit
+def _mix(
+    Qkvz, Taps, Ring, q_at, k_at, head, places,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    """A head's q, k and v. Heads that share q and k all store the same values."""
+    parts = head // (HEADS // KEY_HEADS), KEY_HEADS + head // (HEADS // KEY_HEADS)
+    q = convolve(Qkvz, Taps, Ring, parts[0], places, KEY_HEADS, HEADS, SIZE, TAPS)
+    k = convolve(Qkvz, Taps, Ring, parts[1], places, KEY_HEADS, HEADS, SIZE, TAPS)
+    v = convolve(Qkvz, Taps, Ring, 2 * KEY_HEADS + head, places, KEY_HEADS, HEADS, SIZE, TAPS)
+    tl.store(q[2], q[1])
+    tl.store(k[2], k[1])
+    tl.store(v[2], v[1])
+    dims = tl.arange(0, SIZE)
+    query, key = unit(q[0]).reshape(SIZE).to(q[1].dtype), unit(k[0]).reshape(SIZE).to(q[1].dtype)
+    tl.store(q_at + dims, query)  # `_read` needs them an element at a time
+    tl.store(k_at + dims, key)
+    tl.debug_barrier()
+    return query.to(tl.float32), key.to(tl.float32), v[0].reshape(SIZE)
+
+
+@triton.jit
 def _read(
     matrix, q_at, k_at, keys, values, decays,
-    SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, FOLD: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, WARPS: tl.constexpr, FOLD: tl.constexpr,
 ):  # fmt: skip
     """S'q and S'k in one pass over S. With `FOLD`, that pass first adds a full journal to S."""
     dims = tl.arange(0, SIZE)
-    by_q, by_k = tl.zeros((SIZE,), tl.float32), tl.zeros((SIZE,), tl.float32)
+    by_q, by_k = tl.zeros((WARPS, SIZE), tl.float32), tl.zeros((WARPS, SIZE), tl.float32)
     for start in range(0, SIZE, BLOCK_KEYS):
         block = start + tl.arange(0, BLOCK_KEYS)[:, None]
         state = tl.load(matrix + block * SIZE + dims, eviction_policy="evict_first")
@@ -111,6 +147,16 @@ def _read(
                 )
                 state += tl.load(keys + j * SIZE + block).to(tl.float32) * value
             tl.store(matrix + block * SIZE + dims, state)
-        by_q += tl.sum(state * tl.load(q_at + block).to(tl.float32), 0)
-        by_k += tl.sum(state * tl.load(k_at + block).to(tl.float32), 0)
-    return by_q, by_k
+        by_q += tl.sum(
+            (state * tl.load(q_at + block).to(tl.float32)).reshape(
+                BLOCK_KEYS // WARPS, WARPS, SIZE
+            ),
+            0,
+        )
+        by_k += tl.sum(
+            (state * tl.load(k_at + block).to(tl.float32)).reshape(
+                BLOCK_KEYS // WARPS, WARPS, SIZE
+            ),
+            0,
+        )
+    return tl.sum(by_q, 0), tl.sum(by_k, 0)

@@ -2,16 +2,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bringup.kernels.batch import Batch
-from bringup.kernels.delta_net import L2_EPS, DeltaState, DeltaWeights, decode, prefill
-from bringup.kernels.delta_net.step import Step
+from bringup.kernels.batch import CHUNK, Batch
+from bringup.kernels.delta_net import DeltaState, DeltaWeights, decode, prefill
+from bringup.kernels.delta_net.step import Step, convolve, head_sizes, unit
 from bringup.kernels.gemm.fp8 import empty_rows
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Rows
 from bringup.kernels.table import Table
-from bringup.kernels.tiles import GROUP, silu
+from bringup.kernels.tiles import GROUP
 
-_L2_EPS = tl.constexpr(L2_EPS)
+_BLOCK_ROWS = tl.constexpr(16)
 
 
 def delta_net(
@@ -20,26 +20,17 @@ def delta_net(
     rows, (taps, channels), (_, heads, size, _) = len(qkvz), weights.conv.shape, state.matrix.shape
     out = empty_rows(rows, heads * size, qkvz, weights.norm.fp8_output and size % GROUP.value == 0)
     step = Step(qkvz, ab, qkvz.new_empty(rows, channels), *out)
-    sizes = {"CHANNELS": channels, "WIDTH": qkvz.shape[1], "TAPS": taps}
-    block_rows = 4 if rows <= 256 else 16
     launch(
         _convolve,
-        (channels // size, triton.cdiv(rows, block_rows)),
+        (channels // size, CHUNK // _BLOCK_ROWS.value, len(batch.chunks)),
         qkvz,
         weights.conv,
         state.inputs,
         step.mixed,
-        batch.slots,
-        batch.positions,
+        batch.chunks,
         batch.offsets,
-        batch.ages,
-        rows,
-        len(batch.ages),
-        KEY_HEADS=weights.key_heads,
-        SIZE=size,
-        BLOCK_ROWS=block_rows,
-        num_warps=block_rows // 4,
-        **sizes,
+        TAPS=taps,
+        **head_sizes(weights, state),
     )
     launch(
         _keep_inputs,
@@ -48,45 +39,34 @@ def delta_net(
         state.inputs,
         batch.spans,
         batch.positions,
+        CHANNELS=channels,
+        WIDTH=qkvz.shape[1],
+        TAPS=taps,
         BLOCK=1024,
-        **sizes,
     )
     decode.advance(step, weights, state, batch, table)
     prefill.advance(step, weights, state, batch)
     return out
 
 
-@triton.jit(do_not_specialize=["count", "decodes"])
+@triton.jit
 def _convolve(
-    X, Taps, Ring, Mixed, Slots, Positions, Offsets, Ages, count, decodes,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
-    KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_ROWS: tl.constexpr, PDL: tl.constexpr,
+    Qkvz, Taps, Ring, Mixed, Chunks, Offsets,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """One head of q, k or v through the convolution and SiLU; q and k then get unit length."""
+    """One head of q, k or v, for some rows of a prompt."""
     await_inputs(PDL)
-    channels = tl.program_id(0) * SIZE + tl.arange(0, SIZE)[None, :]
-    rows = tl.program_id(1).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    slots = tl.load(Slots + rows, rows < count, -1)
-    positions, offsets = (
-        tl.load(Positions + rows, rows < count),
-        tl.load(Offsets + rows, rows < count),
-    )
-    decoding = tl.load(Ages + rows, rows < decodes, -1) >= 0
-    ring, live = Ring + slots.to(tl.int64) * TAPS * CHANNELS + channels, slots >= 0
-
-    newest = tl.load(X + rows * WIDTH + channels, live, 0.0)
-    total = newest * tl.load(Taps + (TAPS - 1) * CHANNELS + channels)
-    for back in tl.static_range(1, TAPS):
-        in_batch = X + (rows - back) * WIDTH + channels
-        in_ring = ring + (positions + TAPS - back) % TAPS * CHANNELS
-        x = tl.load(tl.where(offsets >= back, in_batch, in_ring), live & (positions >= back), 0.0)
-        total += x * tl.load(Taps + (TAPS - 1 - back) * CHANNELS + channels)
-    tl.store(ring + positions % TAPS * CHANNELS, newest, decoding)
-
-    total = silu(total)
-    if tl.program_id(0) < 2 * KEY_HEADS:
-        total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + _L2_EPS)
-    tl.store(Mixed + rows * CHANNELS + channels, total, live)
+    part, chunk = tl.program_id(0), Chunks + 4 * tl.program_id(2)
+    slot, first = tl.load(chunk), tl.load(chunk + 1).to(tl.int64)
+    tokens = tl.program_id(1) * _BLOCK_ROWS + tl.arange(0, _BLOCK_ROWS)[:, None]
+    rows, live = first + tokens, tokens < tl.load(chunk + 2)
+    places = rows, slot, tl.load(chunk + 3) + tokens, tl.load(Offsets + first) + tokens, live
+    mixed, _, _ = convolve(Qkvz, Taps, Ring, part, places, KEY_HEADS, HEADS, SIZE, TAPS)
+    if part < 2 * KEY_HEADS:
+        mixed = unit(mixed)
+    at = (rows * (2 * KEY_HEADS + HEADS) + part) * SIZE + tl.arange(0, SIZE)
+    tl.store(Mixed + at, mixed, live)
 
 
 @triton.jit

@@ -6,14 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bringup.kernels.delta_net import DeltaState, DeltaWeights
+from bringup.kernels.delta_net import L2_EPS, DeltaState, DeltaWeights
 from bringup.kernels.tiles import inverse_rms, silu, store_rows
+
+_L2_EPS = tl.constexpr(L2_EPS)
 
 
 class Step(NamedTuple):
     qkvz: Tensor  # [rows, channels + heads x size]
     ab: Tensor  # [rows, 2 x heads]
-    mixed: Tensor  # [rows, channels] q, k and v after the convolution
+    mixed: Tensor  # [rows, channels] q, k and v after the convolution; in decode, q and k only
     out: Tensor  # [rows, heads x size]
     fp8: tuple[Tensor, ...] | None  # room for its FP8 form
 
@@ -29,6 +31,31 @@ def locate(Mixed, rows, head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE
     start = Mixed + rows * (2 * KEY_HEADS + HEADS) * SIZE
     q = start + head // (HEADS // KEY_HEADS) * SIZE
     return q, q + KEY_HEADS * SIZE, start + (2 * KEY_HEADS + head) * SIZE
+
+
+@triton.jit
+def convolve(
+    Qkvz, Taps, Ring, part, places,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    """One head of q, k or v through the convolution and SiLU; its inputs; and their ring cells."""
+    rows, slot, positions, offsets, live = places
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
+    channels = part * SIZE + tl.arange(0, SIZE)[None, :]
+    ring = Ring + slot.to(tl.int64) * TAPS * CHANNELS + channels
+    newest = tl.load(Qkvz + rows * (CHANNELS + HEADS * SIZE) + channels, live, 0.0)
+    total = newest * tl.load(Taps + (TAPS - 1) * CHANNELS + channels)
+    for back in tl.static_range(1, TAPS):
+        in_batch = Qkvz + (rows - back) * (CHANNELS + HEADS * SIZE) + channels
+        in_ring = ring + (positions + TAPS - back) % TAPS * CHANNELS
+        x = tl.load(tl.where(offsets >= back, in_batch, in_ring), live & (positions >= back), 0.0)
+        total += x * tl.load(Taps + (TAPS - 1 - back) * CHANNELS + channels)
+    return silu(total), newest, ring + positions % TAPS * CHANNELS
+
+
+@triton.jit
+def unit(x):
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + _L2_EPS)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from bringup.kernels.ops import REFERENCE
 from tests.kernels.compile_all import defined_kernels, launch_everything
 from tests.kernels.harness import TRITON
 
-OPTIONS = {"grid", "warmup", "launch_pdl", "num_warps", "num_stages"}
+OPTIONS = {"grid", "warmup", "launch_pdl", "num_warps", "num_stages", "maxnreg"}
 
 
 @pytest.fixture
