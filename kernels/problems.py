@@ -23,7 +23,6 @@ from bringup.kernels.route import Routes
 from bringup.kernels.sizes import JOURNAL
 from bringup.kernels.table import SPACES, TOKEN_COUNTS, Settings, Table
 from bringup.kernels.terms import Terms
-from bringup.kernels.tiles import GROUP
 from bringup.kernels.timer import Problem
 
 DEVICE, DTYPE = "cuda", torch.bfloat16
@@ -179,7 +178,7 @@ def _linear_tiles(weight: Packed, use: Settings) -> list[Tile]:
 def _expert_tiles(weights: Experts, use: Settings) -> list[Tile]:
     (gate_up,), (down,) = weights.matrices
     return [
-        _tile(gate_up, use["block_m"], 2 * GROUP.value, use["up_warps"], use["up_stages"]),
+        _tile(gate_up, use["block_m"], 2 * use["up_block_n"], use["up_warps"], use["up_stages"]),
         _tile(down, use["block_m"], use["down_block_n"], use["down_warps"], use["down_stages"]),
     ]
 

@@ -22,8 +22,9 @@ SHIPPED = Path(__file__).parent / "tables"
 SPACES: dict[str, Space] = {
     "experts": {
         "block_m": (8, 16, 32, 64, 128),
+        "up_block_n": (64, 128),
         "up_warps": (4, 8),
-        "up_stages": (2, 3, 4, 5, 6),
+        "up_stages": (2, 3, 4, 6, 8),
         "down_block_n": (64, 128),
         "down_warps": (2, 4, 8),
         "down_stages": (2, 3, 4, 5),

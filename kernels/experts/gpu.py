@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from bringup.kernels.experts import Experts, Mlp
-from bringup.kernels.experts.grouping import Blocks, group, in_order, open_block
+from bringup.kernels.experts.grouping import Blocks, group, in_order, open_block, routes_of, tail_of
+from bringup.kernels.gemm import bf16
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Rows
 from bringup.kernels.linear.gpu import gemm_of, operands, pack_tiles, shape_of
 from bringup.kernels.route import Routes
-from bringup.kernels.table import Settings, Table
+from bringup.kernels.table import SPACES, Settings, Table
 from bringup.kernels.terms import Terms
 from bringup.kernels.tiles import GROUP, silu
 
@@ -44,18 +45,20 @@ def table_key(weights: Experts) -> str:
 
 
 def default_settings(routes: int, weights: Experts) -> Settings:
-    each = routes / sizes_of(weights)[0]
-    block_m = 16 if each <= 10 else 32 if each <= 24 else 64
-    if gemm_of(weights.down[0]).NAME == "fp4" and each <= 5:
-        block_m = 8
-    return {
-        "block_m": block_m,
-        "up_warps": 8 if block_m == 64 else 4,
-        "up_stages": 3,
-        "down_block_n": 128,
-        "down_warps": 4,
-        "down_stages": 3,
-    }
+    (slots, _, width), name = sizes_of(weights), gemm_of(weights.down[0]).NAME
+    sizes = {5: 8 if name == "fp4" else 16, 10: 16, 24: 32, 96: 64}  # by routes for each slot
+    largest = 64 if name == "fp4" else 128
+    block_m = next((size for most, size in sizes.items() if routes <= most * slots), largest)
+    up = down = 128, 4, 3
+    if min(routes, slots + routes // block_m) * width <= 64 * GROUP.value:  # most SMs would idle
+        block_m, up = min(block_m, 32), (64, 4, 8)
+    elif block_m == 128:
+        up = 128, 8, 4
+    elif block_m == 64 and name != "fp4":
+        up = 64, 4, 3
+    elif block_m == 8:
+        down = 128, 2, 3
+    return dict(zip(SPACES["experts"], (block_m, *up, *down), strict=True))
 
 
 def experts(x: Rows, routes: Routes, weights: Experts, table: Table) -> Terms:
@@ -77,11 +80,14 @@ def _results(x: Rows, blocks: Blocks, top_k: int, weights: Experts, use: Setting
     gate_up_bias, down_bias = weights.biases or (None, None)
     alpha, limit = weights.clamp or (None, None)
     rows, (_, hidden, width) = len(x.values), sizes_of(weights)
-    sizes = {"HIDDEN": hidden, "WIDTH": width, "BLOCK_M": use["block_m"]}
-    inner = gemm_of(down).empty(rows * top_k, width, x.values)
+    tail = tail_of(blocks, use["block_m"])
+    sizes = {"HIDDEN": hidden, "WIDTH": width, "BLOCK_M": use["block_m"], "TAIL": tail}
+    # Only a program that has a whole group of columns can quantise them.
+    form = gemm_of(down) if use["up_block_n"] == GROUP.value else bf16
+    inner = form.empty(rows * top_k, width, x.values)
     launch(
         _gate_up,
-        (width // GROUP.value, blocks.total),
+        (width // use["up_block_n"], blocks.total),
         *operands(x, gate_up),
         gate_up_bias,
         blocks.table,
@@ -89,15 +95,18 @@ def _results(x: Rows, blocks: Blocks, top_k: int, weights: Experts, use: Setting
         inner,
         rows,
         MULTIPLY=gemm_of(gate_up).multiply,
-        STORE=gemm_of(down).store,
+        STORE=form.store,
         TOP_K=top_k,
         OUTPUTS=width if gate_up_bias is None else gate_up_bias.shape[1] // 2,
         ALPHA=alpha,
         LIMIT=limit,
+        BLOCK_N=use["up_block_n"],
         num_warps=use["up_warps"],
         num_stages=use["up_stages"],
         **sizes,
     )
+    if form is bf16:
+        inner = operands(Rows(inner[0]), down)[0]
     results = x.values.new_empty(rows, top_k, x.values.shape[1])
     launch(
         _down,
@@ -123,43 +132,51 @@ def _results(x: Rows, blocks: Blocks, top_k: int, weights: Experts, use: Setting
 def _gate_up(
     X, W, Bias, Table, Members, Out, rows, MULTIPLY: tl.constexpr, STORE: tl.constexpr,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, TOP_K: tl.constexpr,
-    ALPHA: tl.constexpr, LIMIT: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    TAIL: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program makes one group of columns, so that it can apply SwiGLU and quantise them."""
+    """A program makes the same columns of gate and up, so that it can apply SwiGLU."""
     await_inputs(PDL)
-    slot, routes, live = open_block(Table, Members, rows, BLOCK_M)
+    slot, start, length = open_block(Table, Members, rows, BLOCK_M)
     if slot < 0:
         return
-    first = slot * 2 * WIDTH + tl.program_id(0) * GROUP
-    gate, up = MULTIPLY(X, routes // TOP_K, W, first, HIDDEN, GROUP, WIDTH)
-    if Bias is not None:
-        columns = tl.program_id(0) * GROUP + tl.arange(0, GROUP)[None, :]
-        biases = Bias + slot * 2 * OUTPUTS + columns
-        gate += tl.load(biases, columns < OUTPUTS, 0.0)
-        up += tl.load(biases + OUTPUTS, columns < OUTPUTS, 0.0)
-    if LIMIT is None:
-        inner = silu(gate) * up
-    else:
-        gate = tl.minimum(gate, LIMIT)
-        inner = (tl.clamp(up, -LIMIT, LIMIT) + 1) * gate * tl.sigmoid(ALPHA * gate)
-    STORE(Out, inner, routes, tl.program_id(0), live, WIDTH)
+    for short in tl.static_range(2 if TAIL else 1):
+        if (length <= TAIL) == short:
+            routes, live = routes_of(Members, start, length, TAIL if short else BLOCK_M)
+            first = slot * 2 * WIDTH + tl.program_id(0) * BLOCK_N
+            inputs = tl.where(live, routes // TOP_K, -1)
+            gate, up = MULTIPLY(X, inputs, W, first, HIDDEN, BLOCK_N, WIDTH)
+            if Bias is not None:
+                columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+                biases = Bias + slot * 2 * OUTPUTS + columns
+                gate += tl.load(biases, columns < OUTPUTS, 0.0)
+                up += tl.load(biases + OUTPUTS, columns < OUTPUTS, 0.0)
+            if LIMIT is None:
+                inner = silu(gate) * up
+            else:
+                gate = tl.minimum(gate, LIMIT)
+                inner = (tl.clamp(up, -LIMIT, LIMIT) + 1) * gate * tl.sigmoid(ALPHA * gate)
+            STORE(Out, inner, routes, tl.program_id(0), live, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _down(
     X, W, Bias, Table, Members, Out, rows, MULTIPLY: tl.constexpr,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TAIL: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
-    slot, routes, live = open_block(Table, Members, rows, BLOCK_M)
+    slot, start, length = open_block(Table, Members, rows, BLOCK_M)
     if slot < 0:
         return
-    column = tl.program_id(0) * BLOCK_N
-    out, _ = MULTIPLY(X, routes, W, slot * HIDDEN + column, WIDTH, BLOCK_N, 0)
-    columns, live = column + tl.arange(0, BLOCK_N)[None, :], live[:, None]
-    if Bias is not None:
-        out += tl.load(Bias + slot * OUTPUTS + columns, columns < OUTPUTS)
-    if OUTPUTS < HIDDEN:
-        live &= columns < OUTPUTS
-    tl.store(Out + routes[:, None] * OUTPUTS + columns, out, live)
+    for short in tl.static_range(2 if TAIL else 1):
+        if (length <= TAIL) == short:
+            routes, live = routes_of(Members, start, length, TAIL if short else BLOCK_M)
+            column, inputs = tl.program_id(0) * BLOCK_N, tl.where(live, routes, -1)
+            out, _ = MULTIPLY(X, inputs, W, slot * HIDDEN + column, WIDTH, BLOCK_N, 0)
+            columns, mask = column + tl.arange(0, BLOCK_N)[None, :], live[:, None]
+            if Bias is not None:
+                out += tl.load(Bias + slot * OUTPUTS + columns, columns < OUTPUTS)
+            if OUTPUTS < HIDDEN:
+                mask &= columns < OUTPUTS
+            tl.store(Out + routes[:, None] * OUTPUTS + columns, out, mask)

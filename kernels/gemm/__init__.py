@@ -5,7 +5,8 @@ The dense and expert kernels are written once, and are handed one of these files
 - `pack(parts, dtype)`: matrices of equal K, one below the other, as tiles and then any scales.
 - `empty(rows, K, like)`: room for activations, in the form that `multiply` reads.
 - `ready(x)`: activations in that form, if they are at hand.
-- `store(Out, values [n, 128], rows [n], group, live [n], K)`: writes 128 channels in that form.
+- `store(Out, values [n, w], rows [n], group, live [n], K)`: writes one group of w channels in that
+  form. For FP8, w is 128.
 - `multiply(X, rows [n], W, first, K, BLOCK_N, TWIN)`: two [n, BLOCK_N] fp32 products, with the
   weight rows from `first` on and, if `TWIN` is set, with those that many rows further on.
 """

@@ -30,7 +30,7 @@ def ready(x: Rows) -> tuple[Tensor, ...] | None:
 
 @triton.jit
 def store(Out, values, rows, group, live, K: tl.constexpr):
-    at = rows[:, None] * K + group * GROUP + tl.arange(0, GROUP)
+    at = rows[:, None] * K + group * values.shape[1] + tl.arange(0, values.shape[1])
     tl.store(Out[0] + at, values, live[:, None])
 
 
@@ -42,7 +42,7 @@ def multiply(X, rows, W, first, K: tl.constexpr, BLOCK_N: tl.constexpr, TWIN: tl
     total = zeros(rows.shape[0], BLOCK_N, SWAP)
     twin = total
     for step in range(K // DEPTH):
-        tile, at = tl.load(x + step * DEPTH), w + step * (GROUP * DEPTH)
+        tile, at = tl.load(x + step * DEPTH, rows[:, None] >= 0, 0.0), w + step * (GROUP * DEPTH)
         total = dot(tile, tl.load(at), total, SWAP)
         if TWIN:
             twin = dot(tile, tl.load(at + TWIN * K), twin, SWAP)

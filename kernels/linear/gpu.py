@@ -56,8 +56,8 @@ def default_settings(rows: int, weight: Packed, parts: int = 1) -> Settings:
         programs = triton.cdiv(rows, block_m) * shape_of(weight)[0] // block_n * parts
         if programs >= 128 and rows > block_m // 2:
             break
-    warps = 8 if block_m == 128 else 4
-    return {"block_m": block_m, "block_n": block_n, "warps": warps, "stages": 4}
+    stages = 3 if block_m == 128 else 4
+    return {"block_m": block_m, "block_n": block_n, "warps": 4, "stages": stages}
 
 
 def parts_of(rows: int, weight: Packed) -> int:
@@ -134,9 +134,9 @@ def _linear(
     """In memory, a part of K looks like a row of its own in X, and like 128 such rows in W."""
     await_inputs(PDL)
     column, part = tl.program_id(0).to(tl.int64) * BLOCK_N, tl.program_id(2)
-    rows = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    inputs = tl.minimum(rows, count - 1) * PARTS + part
     first = (column // GROUP * PARTS + part) * GROUP + column % GROUP
+    rows = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    inputs = tl.where(rows < count, rows * PARTS + part, -1)
     product, _ = MULTIPLY(X, inputs, W, first, K // PARTS, BLOCK_N, 0)
     columns, live = column + tl.arange(0, BLOCK_N)[None, :], rows[:, None] < count
     if N % BLOCK_N:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from bringup.kernels.experts import Clamp
+from bringup.kernels.experts.grouping import group
 from bringup.kernels.formats import FORMATS
 from bringup.kernels.linear import Rows
 from bringup.kernels.ops import REFERENCE
@@ -9,6 +10,7 @@ from bringup.kernels.route import Routes
 from tests.kernels.harness import (
     DEVICE,
     FP8_TOLERANCE,
+    GPU,
     HALF,
     TRITON,
     assert_rows_close,
@@ -26,6 +28,7 @@ TOLERANCES = {"bf16": 0.015, "fp8": 2 * FP8_TOLERANCE, "nvfp4": 0.015, "mxfp4": 
     [
         (5, 3, 256, 128, (1, 40)),
         (1, 1, 128, 256, (70,)),
+        (2, 1, 128, 128, (300,)),
         (3, 2, 160, 96, (1, 20)),
         on_gpu(32, 4, 2880, 2880, (1, 128, 1500)),
         on_gpu(256, 8, 2048, 512, (1, 5, 128, 700, 4099)),
@@ -50,9 +53,27 @@ def test_triton_matches_the_reference(name, slots, top_k, hidden, width, row_cou
         routes = Routes(chosen.where(own, -1), torch.rand(rows, top_k, device=DEVICE) * own)
         actual, expected = (ops.experts(x, routes, held).total() for ops, held in packed.items())
         assert_rows_close(actual, expected, TOLERANCES[name])
+        if GPU:  # where routes join their blocks in any order
+            assert torch.equal(actual, TRITON.experts(x, routes, packed[TRITON]).total())
         if slots == 1:
             actual, expected = (ops.mlp(x, held) for ops, held in packed.items())
             assert_rows_close(actual, expected, TOLERANCES[name])
+
+
+@pytest.mark.parametrize("rows", [9, 129, 1024, 1025, on_gpu(32768)])
+@pytest.mark.parametrize(("count", "top_k", "block_m"), [(5, 3, 8), (12, 10, 64)])
+def test_each_route_joins_one_block_of_its_own_slot(rows, count, top_k, block_m):
+    scores = normal(rows, count + 1, dtype=torch.float32) + normal(count + 1, std=2)
+    slots = scores.topk(top_k).indices.int() - 1
+    blocks = group(slots, count, block_m)
+    members = blocks.members.flatten().tolist()
+    joined = [
+        (route, slot)
+        for slot, first, length, _ in blocks.table.tolist()
+        if slot >= 0
+        for route in members[first : first + min(length, block_m)]
+    ]
+    assert sorted(joined) == [each for each in enumerate(slots.flatten().tolist()) if each[1] >= 0]
 
 
 @pytest.mark.parametrize("name", FORMATS)

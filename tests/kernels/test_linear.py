@@ -8,7 +8,15 @@ from bringup.kernels.formats import Bf16, Fp8
 from bringup.kernels.linear import Rows
 from bringup.kernels.linear.reference import round_input
 from bringup.kernels.ops import REFERENCE
-from tests.kernels.harness import FP8_TOLERANCE, HALF, TRITON, assert_rows_close, normal, on_gpu
+from tests.kernels.harness import (
+    DEVICE,
+    FP8_TOLERANCE,
+    HALF,
+    TRITON,
+    assert_rows_close,
+    normal,
+    on_gpu,
+)
 
 
 def uneven(rows, columns):
@@ -38,6 +46,16 @@ def test_triton_takes_partial_blocks(rows, n, k):
     expected, weight = REFERENCE.linear(x, REFERENCE.pack(parts, HALF)), TRITON.pack(parts, HALF)
     assert_rows_close(TRITON.linear(x, weight), expected, FP8_TOLERANCE)
     assert_rows_close(TRITON.linear_terms(x, weight).total(), expected.float(), FP8_TOLERANCE)
+
+
+@pytest.mark.parametrize("rows", [4, 70])
+def test_triton_takes_blocks_whose_scales_are_far_apart(rows):
+    """Real checkpoints hold nearly dead weights, and activations can be all zero."""
+    sizes = torch.tensor([1e-36, 1e3, 0, 1e-30, 1, 1e-20], device=DEVICE).repeat_interleave(128)
+    x, parts = normal(rows, 768, dtype=HALF), [Fp8.quantize(normal(128, 768) * sizes / 30)]
+    x[1], x[2, :256], x[3, 256:] = 0, 0, 0
+    expected = REFERENCE.linear(Rows(x), REFERENCE.pack(parts, HALF))
+    assert_rows_close(TRITON.linear(Rows(x), TRITON.pack(parts, HALF)), expected, FP8_TOLERANCE)
 
 
 def test_triton_refuses_a_partial_block_between_two_matrices():

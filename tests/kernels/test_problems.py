@@ -64,9 +64,10 @@ def test_delta_net_is_checked_against_its_reference():
 
 def test_tiles_are_pruned_by_registers_and_by_shared_memory():
     problem = next(problems.mlp_problems(mlp("fp8")))
+    wide = problem.default | {"up_block_n": 128}
 
     def fits(**changes):
-        return all(tile.fits(HOPPER) for tile in problem.tiles(problem.default | changes))
+        return all(tile.fits(HOPPER) for tile in problem.tiles(wide | changes))
 
     assert fits(block_m=128, up_warps=8, up_stages=4)
     assert not fits(block_m=128, up_warps=4, up_stages=2)  # 256 sums for each thread
