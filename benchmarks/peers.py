@@ -1,10 +1,12 @@
-"""Microseconds that other projects' Triton kernels take. The default device must be the GPU."""
+"""Microseconds that other projects' kernels take. The default device must be the GPU."""
 
 from collections import defaultdict
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 import triton.language as tl
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bringup.kernels.problems import CALLS, draw_routes
 from bringup.kernels.timing import microseconds
@@ -14,7 +16,7 @@ BLOCK = [128, 128]
 
 
 def vllm_expert_gemms(
-    token_counts: tuple[int, ...], experts: int, top_k: int, hidden: int, width: int
+    token_counts: list[int], experts: int, top_k: int, hidden: int, width: int
 ) -> dict[int, float]:
     """The two FP8 GEMMs, with the faster of vLLM's default settings and its shipped table."""
     from vllm.model_executor.layers.fused_moe import fused_moe
@@ -49,25 +51,41 @@ def vllm_expert_gemms(
     return times
 
 
-def vllm_delta_net_decode(sequences: int) -> float:
+def vllm_delta_net_decode(sequences: int, heads: int) -> float:
     from vllm.third_party.flash_linear_attention.ops.fused_recurrent import (
         fused_recurrent_gated_delta_rule_packed_decode as decode,
     )
 
-    qkv, a, b = (torch.randn(sequences, width, dtype=BF16) for width in (8192, 32, 32))
-    step = partial(decode, qkv, a, b, torch.randn(32), torch.randn(32), 128**-0.5)
-    out, slots = torch.empty(sequences, 1, 32, 128, dtype=BF16), torch.arange(sequences).int() + 1
-    states = [torch.randn(sequences + 1, 32, 128, 128) / 10 for _ in range(CALLS)]
+    widths = (32 + heads) * 128, heads, heads
+    qkv, a, b = (torch.randn(sequences, width, dtype=BF16) for width in widths)
+    step = partial(decode, qkv, a, b, torch.randn(heads), torch.randn(heads), 128**-0.5)
+    out = torch.empty(sequences, 1, heads, 128, dtype=BF16)
+    slots = torch.arange(sequences).int() + 1
+    states = [torch.randn(sequences + 1, heads, 128, 128) / 10 for _ in range(CALLS)]
     return microseconds([partial(step, state, out, slots, True) for state in states])
 
 
-def fla_delta_net_prefill(tokens: int) -> float:
+def fla_delta_net_prefill(tokens: int, heads: int) -> float:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    qkv = torch.randn(3, 1, tokens, 32, 128, dtype=BF16)
-    gates = -torch.rand(1, tokens, 32), torch.rand(1, tokens, 32, dtype=BF16)
+    qkv = torch.randn(3, 1, tokens, heads, 128, dtype=BF16)
+    gates = -torch.rand(1, tokens, heads), torch.rand(1, tokens, heads, dtype=BF16)
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
     return microseconds([partial(chunk_gated_delta_rule, *qkv, *gates, **options)] * 2)
+
+
+def sdpa_prefill(tokens: int, heads: int, kv_heads: int, size: int) -> dict[str, float]:
+    """By backend. The others are slower, or take no grouped heads."""
+    q, k, v = (torch.randn(1, n, tokens, size, dtype=BF16) for n in (heads, kv_heads, kv_heads))
+    sdpa = partial(F.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
+    times = {}
+    for name, backend in (
+        ("flash", SDPBackend.FLASH_ATTENTION),
+        ("cuDNN", SDPBackend.CUDNN_ATTENTION),
+    ):
+        with sdpa_kernel(backend):
+            times[name] = microseconds([sdpa] * 4)
+    return times
 
 
 def _codes(*shape: int) -> torch.Tensor:

@@ -9,6 +9,7 @@ No link is measured. In `step`, the routes that the rank sends to its peers come
 import argparse
 import json
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from bringup.kernels import problems
 from bringup.kernels.all_to_all import Sizes
 from bringup.kernels.gpu_ops import gpu_ops
 from bringup.kernels.launch import compile_only
+from bringup.kernels.route import Routes
 from bringup.kernels.sizes import PAGE
 from bringup.kernels.table import Table
 from bringup.kernels.timing import microseconds
@@ -87,31 +89,42 @@ def step(sizes: Architecture, weights: Weights, ranks: int) -> None:
 def layer(sizes: Architecture, weights: Weights, ranks: int, load: np.ndarray) -> None:
     """load: [layers, experts]. Prints the slowest rank's time, as a mean over those layers."""
     moe, hidden = sizes.moe, sizes.hidden_size
+
+    def draw(tokens: int) -> list[Routes]:
+        return [problems.draw_routes(torch.from_numpy(row), tokens, moe.top_k) for row in load]
+
+    # A token takes no expert twice, so drawn routes are flatter than the load they come from.
+    recorded = [each.slots.flatten().bincount(minlength=moe.experts) for each in draw(65536)]
+    slots = default_slots(moe.experts, ranks, spares=True)
+    static = plan(torch.stack(recorded).cpu().numpy(), slots, ranks)
     none = Placement.in_order(len(load), moe.experts, ranks)
-    static = plan(load, default_slots(moe.experts, ranks, spares=True), ranks)
     mlp = [*map(weights.matrix, moe.expert(sizes.layer_name(0), hidden, 0))]
     held = {p: OPS.pack_experts([mlp] * p.slots_per_rank, DTYPE) for p in (none, static)}
+    choices = (none, False), (static, False), (static, True)
     print(f"{ranks} ranks, us: tokens   no EPLB  first replica  in turns")
     for tokens in TOKENS:
         x = problems.activations(tokens, hidden, fp8=False)
-        drawn = [problems.draw_routes(torch.from_numpy(row), tokens, moe.top_k) for row in load]
-        means = []
-        for placement, in_turns in (none, False), (static, False), (static, True):
-            slowest, own = [], placement.slots_per_rank
-            for routes, experts in zip(drawn, placement.experts, strict=True):
-                replicas, counts = (torch.tensor(t).cuda() for t in replica_tables(experts, ranks))
-                turns = torch.arange(tokens, device=GPU)[:, None] * in_turns
-                slots = replicas[routes.slots, turns % counts[routes.slots]]
-                rotated = ((slots - rank * own) % (ranks * own) for rank in range(ranks))
-                shares = [
-                    problems.own_routes(routes._replace(slots=s), own, ranks) for s in rotated
-                ]
-                calls = [partial(OPS.experts, x, share, held[placement]) for share in shares]
+        times = np.empty((len(choices), len(load), ranks))
+        for row, routes in enumerate(draw(tokens)):
+            # The choices take turns, since the GPU's clock drifts under load.
+            for rank, choice in product(range(ranks), range(len(choices))):
+                placement, in_turns = choices[choice]
+                share = _share(routes, placement, row, rank, in_turns)
+                call = partial(OPS.experts, x, share, held[placement])
                 with compile_only():
-                    calls[0]()
-                slowest.append(max(microseconds([call], replays=3) for call in calls))
-            means.append(np.mean(slowest))
-        print("{:19} {:9.1f} {:14.1f} {:9.1f}".format(tokens, *means))
+                    call()
+                times[choice, row, rank] = microseconds([call], replays=3)
+        print("{:19} {:9.1f} {:14.1f} {:9.1f}".format(tokens, *times.max(2).mean(1)))
+
+
+def _share(routes: Routes, placement: Placement, row: int, rank: int, in_turns: bool) -> Routes:
+    ranks, own = placement.ranks, placement.slots_per_rank
+    tables = replica_tables(placement.experts[row], ranks)
+    replicas, counts = (torch.from_numpy(table).to(GPU) for table in tables)
+    turns = torch.arange(len(routes.slots), device=GPU)[:, None] * in_turns
+    slots = replicas[routes.slots, turns % counts[routes.slots]]
+    rotated = routes._replace(slots=(slots - rank * own) % (ranks * own))
+    return problems.own_routes(rotated, own, ranks)
 
 
 @torch.inference_mode()
