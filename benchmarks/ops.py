@@ -16,6 +16,7 @@ from benchmarks import peers
 from bringup.kernels import problems
 from bringup.kernels.attention import Heads, KvCache
 from bringup.kernels.batch import CHUNK, Batch
+from bringup.kernels.experts import Experts
 from bringup.kernels.formats import FORMATS, Fp8
 from bringup.kernels.gpu_ops import gpu_ops
 from bringup.kernels.launch import TRITON, compile_only
@@ -38,14 +39,14 @@ class Shape(NamedTuple):
     slots: int
     top_k: int
     width: int
-    heads: int  # of attention; DeltaNet has twice as many
+    heads: int  # of attention; DeltaNet has twice as many. With none, only experts are timed
     ranks: int
 
 
 SHAPES = {
     "35b": Shape(2048, 256, 256, 8, 512, 16, ranks=1),
     "397b": Shape(4096, 576, 144, 10, 1024, 32, ranks=4),
-    "granite": Shape(1024, 32, 32, 8, 512, 16, ranks=1),
+    "granite": Shape(1024, 32, 32, 8, 512, 0, ranks=1),
 }
 
 
@@ -179,7 +180,7 @@ def prompt_batch(length: int) -> Batch:
     )
 
 
-def _experts(ops: Ops, shape: Shape, format: str):
+def _experts(ops: Ops, shape: Shape, format: str) -> Experts:
     sizes = *[(shape.width, shape.hidden)] * 2, (shape.hidden, shape.width)
     mlp = [FORMATS[format].quantize(torch.randn(size) / 50) for size in sizes]
     return ops.pack_experts([mlp] * shape.slots, BF16)
@@ -198,12 +199,13 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_default_device("cuda")
     gpu = torch.cuda.get_device_name()
-    choice = Choice(str(args.table), gpu, TRITON)
+    choice = Choice(args.table, gpu, TRITON)
     print(f"{gpu} reads {bytes_per_us() / 1e6:.2f} TB/s. Times are microseconds")
     for shape in args.shapes:
         print(shape)
         for op in args.ops:
-            OPS[op](gpu_ops(choice.table), SHAPES[shape], args.tokens)
+            if SHAPES[shape].heads or OPS[op] in (experts, layer):
+                OPS[op](gpu_ops(choice.table), SHAPES[shape], args.tokens)
     print(f"launch table: {choice.report()}")
 
 
