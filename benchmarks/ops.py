@@ -1,4 +1,4 @@
-"""Times each Triton op at Qwen3.5's shapes, beside its peers: `python -m benchmarks.ops`.
+"""Times each Triton op at a model's shapes, beside its peers: `python -m benchmarks.ops`.
 
 Needs a GPU, vLLM and fla-core. A percentage is the share of the GPU's read rate that an op reaches,
 over the weights or caches that it must read.

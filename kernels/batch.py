@@ -22,7 +22,7 @@ class Batch:
     spans: Tensor  # [prompts, 4] slot, first row, length, first chunk; length 0 in padding
     chunks: Tensor  # [chunks, 4] slot, first row, length, first position; length 0 in padding
     pages: Tensor  # [slots, pages a sequence] the KV pages that each sequence holds
-    widest: int  # the most rows that any rank has in this step
+    widest: int  # the most rows that any rank has in this step; all ranks must agree on it
 
 
 class Run(NamedTuple):

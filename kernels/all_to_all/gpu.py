@@ -11,7 +11,10 @@ from bringup.kernels.tiles import sum_terms
 
 
 def dispatch(x: Rows, routes: Routes, widest: int, link: Link) -> tuple[Rows, Routes]:
-    """All ranks' [ranks x widest] rows. Only those with a route to this rank hold anything."""
+    """All ranks' [ranks x widest] rows. Only those with a route to this rank hold anything.
+
+    Every rank must give the same `widest`, or their cells would overlap.
+    """
     sizes, peers = link.sizes, link.peers
     payload = (x.fp8[0], peers.codes) if x.fp8 else (x.values, peers.values)
     scales = (x.fp8[1], peers.scales) if x.fp8 else (None, None)

@@ -112,19 +112,20 @@ def _mix(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
     """A head's q, k and v. Heads that share q and k all store the same values."""
-    parts = head // (HEADS // KEY_HEADS), KEY_HEADS + head // (HEADS // KEY_HEADS)
-    q = convolve(Qkvz, Taps, Ring, parts[0], places, KEY_HEADS, HEADS, SIZE, TAPS)
-    k = convolve(Qkvz, Taps, Ring, parts[1], places, KEY_HEADS, HEADS, SIZE, TAPS)
-    v = convolve(Qkvz, Taps, Ring, 2 * KEY_HEADS + head, places, KEY_HEADS, HEADS, SIZE, TAPS)
-    tl.store(q[2], q[1])
-    tl.store(k[2], k[1])
-    tl.store(v[2], v[1])
+    key_head = head // (HEADS // KEY_HEADS)
+    k_part, v_part = KEY_HEADS + key_head, 2 * KEY_HEADS + head
+    q, q_input, q_cells = convolve(Qkvz, Taps, Ring, key_head, places, KEY_HEADS, HEADS, SIZE, TAPS)
+    k, k_input, k_cells = convolve(Qkvz, Taps, Ring, k_part, places, KEY_HEADS, HEADS, SIZE, TAPS)
+    v, v_input, v_cells = convolve(Qkvz, Taps, Ring, v_part, places, KEY_HEADS, HEADS, SIZE, TAPS)
+    tl.store(q_cells, q_input)
+    tl.store(k_cells, k_input)
+    tl.store(v_cells, v_input)
     dims = tl.arange(0, SIZE)
-    query, key = unit(q[0]).reshape(SIZE).to(q[1].dtype), unit(k[0]).reshape(SIZE).to(q[1].dtype)
+    query, key = unit(q).reshape(SIZE).to(q_input.dtype), unit(k).reshape(SIZE).to(k_input.dtype)
     tl.store(q_at + dims, query)  # `_read` needs them an element at a time
     tl.store(k_at + dims, key)
     tl.debug_barrier()
-    return query.to(tl.float32), key.to(tl.float32), v[0].reshape(SIZE)
+    return query.to(tl.float32), key.to(tl.float32), v.reshape(SIZE)
 
 
 @triton.jit
@@ -147,16 +148,12 @@ def _read(
                 )
                 state += tl.load(keys + j * SIZE + block).to(tl.float32) * value
             tl.store(matrix + block * SIZE + dims, state)
-        by_q += tl.sum(
-            (state * tl.load(q_at + block).to(tl.float32)).reshape(
-                BLOCK_KEYS // WARPS, WARPS, SIZE
-            ),
-            0,
-        )
-        by_k += tl.sum(
-            (state * tl.load(k_at + block).to(tl.float32)).reshape(
-                BLOCK_KEYS // WARPS, WARPS, SIZE
-            ),
-            0,
-        )
+        by_q += _sum_by_warp(state * tl.load(q_at + block).to(tl.float32), WARPS)
+        by_k += _sum_by_warp(state * tl.load(k_at + block).to(tl.float32), WARPS)
     return tl.sum(by_q, 0), tl.sum(by_k, 0)
+
+
+@triton.jit
+def _sum_by_warp(x, WARPS: tl.constexpr):
+    """[n, size] to [WARPS, size], for which no warp waits for another."""
+    return tl.sum(x.reshape(x.shape[0] // WARPS, WARPS, x.shape[1]), 0)

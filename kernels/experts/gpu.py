@@ -12,7 +12,7 @@ from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Rows
 from bringup.kernels.linear.gpu import gemm_of, operands, pack_tiles, shape_of
 from bringup.kernels.route import Routes
-from bringup.kernels.table import SPACES, Settings, Table
+from bringup.kernels.table import TOKEN_COUNTS, Settings, Table
 from bringup.kernels.terms import Terms
 from bringup.kernels.tiles import GROUP, silu
 
@@ -58,12 +58,15 @@ def default_settings(routes: int, weights: Experts) -> Settings:
         up = 64, 4, 3
     elif block_m == 8:
         down = 128, 2, 3
-    return dict(zip(SPACES["experts"], (block_m, *up, *down), strict=True))
+    names = "up_block_n", "up_warps", "up_stages", "down_block_n", "down_warps", "down_stages"
+    return {"block_m": block_m, **dict(zip(names, (*up, *down), strict=True))}
 
 
 def experts(x: Rows, routes: Routes, weights: Experts, table: Table) -> Terms:
     rows, count = len(routes.slots), routes.slots.numel() // routes.ranks
-    use = table.settings(table_key(weights), rows) or default_settings(count, weights)
+    # Past the tuned counts, each slot has more routes than the tuned tile was chosen for.
+    tuned = table.settings(table_key(weights), rows) if rows <= TOKEN_COUNTS[-1] else None
+    use = tuned or default_settings(count, weights)
     blocks = group(routes.slots, sizes_of(weights)[0], use["block_m"])
     return Terms(_results(x, blocks, routes.slots.shape[1], weights, use), routes.weights)
 

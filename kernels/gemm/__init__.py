@@ -9,4 +9,5 @@ The dense and expert kernels are written once, and are handed one of these files
   form. For FP8, w is 128.
 - `multiply(X, rows [n], W, first, K, BLOCK_N, TWIN)`: two [n, BLOCK_N] fp32 products, with the
   weight rows from `first` on and, if `TWIN` is set, with those that many rows further on.
+  A row of -1 reads as zeros: loading one real row many times is slow.
 """

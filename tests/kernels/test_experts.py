@@ -1,12 +1,13 @@
 import pytest
 import torch
 
-from bringup.kernels.experts import Clamp
+from bringup.kernels.experts import Clamp, gpu
 from bringup.kernels.experts.grouping import group
 from bringup.kernels.formats import FORMATS
 from bringup.kernels.linear import Rows
 from bringup.kernels.ops import REFERENCE
 from bringup.kernels.route import Routes
+from bringup.kernels.table import TOKEN_COUNTS, Table
 from tests.kernels.harness import (
     DEVICE,
     FP8_TOLERANCE,
@@ -28,7 +29,6 @@ TOLERANCES = {"bf16": 0.015, "fp8": 2 * FP8_TOLERANCE, "nvfp4": 0.015, "mxfp4": 
     [
         (5, 3, 256, 128, (1, 40)),
         (1, 1, 128, 256, (70,)),
-        (2, 1, 128, 128, (300,)),
         (3, 2, 160, 96, (1, 20)),
         on_gpu(32, 4, 2880, 2880, (1, 128, 1500)),
         on_gpu(256, 8, 2048, 512, (1, 5, 128, 700, 4099)),
@@ -53,11 +53,39 @@ def test_triton_matches_the_reference(name, slots, top_k, hidden, width, row_cou
         routes = Routes(chosen.where(own, -1), torch.rand(rows, top_k, device=DEVICE) * own)
         actual, expected = (ops.experts(x, routes, held).total() for ops, held in packed.items())
         assert_rows_close(actual, expected, TOLERANCES[name])
-        if GPU:  # where routes join their blocks in any order
+        if GPU:  # whose programs run in any order
             assert torch.equal(actual, TRITON.experts(x, routes, packed[TRITON]).total())
         if slots == 1:
             actual, expected = (ops.mlp(x, held) for ops, held in packed.items())
             assert_rows_close(actual, expected, TOLERANCES[name])
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8", on_gpu("nvfp4")])
+@pytest.mark.parametrize(("block_m", "up_block_n"), [(64, 64), (128, 128)])
+def test_large_tiles_and_their_tails_match_the_reference(name, block_m, up_block_n):
+    """The first slot's last block fills a tail, and the second's block is one row too long."""
+    shapes = (128, 256), (128, 256), (256, 128)
+    mlps = [[FORMATS[name].quantize(uneven(*shape)) for shape in shapes] for _ in range(2)]
+    slots = [[0]] * (block_m + block_m // 4) + [[1]] * (block_m // 4 + 1)
+    slots = torch.tensor(slots, dtype=torch.int32, device=DEVICE)
+    x, routes = Rows(normal(len(slots), 256, dtype=HALF)), Routes(slots, slots + 1.0)
+    held, tile = TRITON.pack_experts(mlps, HALF), {"block_m": block_m, "up_block_n": up_block_n}
+    settings = gpu.default_settings(10**6, held) | tile | {"up_warps": 8}
+    table = Table({gpu.table_key(held): dict.fromkeys(TOKEN_COUNTS, settings)})
+    expected = REFERENCE.experts(x, routes, REFERENCE.pack_experts(mlps, HALF)).total()
+    assert_rows_close(gpu.experts(x, routes, held, table).total(), expected, TOLERANCES[name])
+    assert table.used
+
+
+def test_a_step_past_the_tuned_counts_takes_the_defaults(monkeypatch):
+    held = TRITON.pack_experts([[FORMATS["bf16"].quantize(uneven(128, 128))] * 3], HALF)
+    small = gpu.default_settings(1, held)
+    table = Table({gpu.table_key(held): {4096: small}})
+    monkeypatch.setattr(gpu, "_results", lambda x, blocks, top_k, weights, use: use)
+    for rows, wanted in (4096, small), (4097, gpu.default_settings(4097, held)):
+        slots = torch.zeros(rows, 1, dtype=torch.int32, device=DEVICE)
+        assert gpu.experts(None, Routes(slots, slots + 1.0), held, table).values == wanted
+    assert wanted != small
 
 
 @pytest.mark.parametrize("rows", [9, 129, 1024, 1025, on_gpu(32768)])

@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 from bringup.errors import InputError
 from bringup.kernels.formats import Bf16, Fp8
-from bringup.kernels.linear import Rows
+from bringup.kernels.linear import Rows, gpu
 from bringup.kernels.linear.reference import round_input
 from bringup.kernels.ops import REFERENCE
+from bringup.kernels.table import Table
 from tests.kernels.harness import (
     DEVICE,
     FP8_TOLERANCE,
@@ -48,14 +49,18 @@ def test_triton_takes_partial_blocks(rows, n, k):
     assert_rows_close(TRITON.linear_terms(x, weight).total(), expected.float(), FP8_TOLERANCE)
 
 
-@pytest.mark.parametrize("rows", [4, 70])
-def test_triton_takes_blocks_whose_scales_are_far_apart(rows):
+@pytest.mark.parametrize("block_m", [16, 128])  # the second rescales its sums in place
+def test_triton_takes_blocks_whose_scales_are_far_apart(block_m):
     """Real checkpoints hold nearly dead weights, and activations can be all zero."""
     sizes = torch.tensor([1e-36, 1e3, 0, 1e-30, 1, 1e-20], device=DEVICE).repeat_interleave(128)
-    x, parts = normal(rows, 768, dtype=HALF), [Fp8.quantize(normal(128, 768) * sizes / 30)]
+    x, parts = normal(4, 768, dtype=HALF), [Fp8.quantize(normal(128, 768) * sizes / 30)]
     x[1], x[2, :256], x[3, 256:] = 0, 0, 0
     expected = REFERENCE.linear(Rows(x), REFERENCE.pack(parts, HALF))
-    assert_rows_close(TRITON.linear(Rows(x), TRITON.pack(parts, HALF)), expected, FP8_TOLERANCE)
+    weight = TRITON.pack(parts, HALF)
+    settings = gpu.default_settings(4, weight) | {"block_m": block_m}
+    table = Table({gpu.table_key(weight): {4: settings}})
+    assert_rows_close(gpu.linear(Rows(x), weight, table), expected, FP8_TOLERANCE)
+    assert table.used
 
 
 def test_triton_refuses_a_partial_block_between_two_matrices():
