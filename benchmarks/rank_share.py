@@ -7,7 +7,6 @@ No link is measured. In `step`, the routes that the rank sends to its peers come
 """
 
 import argparse
-import json
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -29,6 +28,7 @@ from bringup.runtime.cache import Capacity
 from bringup.runtime.config import ModelSource, RandomWeights
 from bringup.runtime.eplb.placement import Placement
 from bringup.runtime.eplb.planner import default_slots, plan
+from bringup.runtime.eplb.reading import read_sglang
 from bringup.runtime.eplb.replicas import replica_tables
 from bringup.runtime.inputs import Shape
 from bringup.runtime.layers.builder import Builder
@@ -147,7 +147,7 @@ def main() -> None:
         if args.what == "step":
             step(sizes.first_layers(args.layers or sizes.layers), weights, ranks)
         else:
-            load = np.array(json.loads(args.load.read_text())["logical_count"])
+            load = np.array(read_sglang(args.load)["logical_count"])
             load = load.reshape(-1, *load.shape[-2:]).sum(0)
             layer(sizes, weights, ranks, load[:: len(load) // (args.layers or 8)])
 
