@@ -18,6 +18,8 @@ from bringup.runtime.scheduler import Plan
 # Past the last of these, a step lasts long enough to hide its launches.
 _MIXED_ROWS = (32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 _MIXED_PROMPTS = 8  # room for a prompt costs time even when it is left empty
+# Rows and prompts, for a burst of short ones.
+_BURSTS = ((128, 32), (256, 32), (512, 32), (256, 128), (512, 128), (1024, 32), (2048, 128))
 _NOTHING = Plan([], [])
 
 
@@ -42,10 +44,15 @@ class GraphRunner(Runner):
         decode_rows = {1, 2, 4, 8, 24, *range(16, 128, 16), *range(128, slots, 32), slots}
         shapes = [Shape(n, n, 0, 0, n) for n in sorted(decode_rows) if n <= slots]
         shapes += [_mixed(n, slots) for n in _MIXED_ROWS if n <= max_step_tokens]
+        shapes += [
+            _mixed(rows, slots, min(prompts, slots))
+            for rows, prompts in _BURSTS
+            if rows <= max_step_tokens and slots > _MIXED_PROMPTS
+        ]
         eager = [_mixed(min(n, max_step_tokens), slots) for n in (*TOKEN_COUNTS, max_step_tokens)]
         # Grids on the two sides of the cap on early launches are compiled apart.
         between = [_mixed(n + 1, slots) for n in TOKEN_COUNTS if n < max_step_tokens]
-        crowded = eager[-1]._replace(spans=slots, chunks=eager[-1].chunks + slots)
+        crowded = _mixed(max_step_tokens, slots, slots)
         with compile_only():  # largest first, as below
             for shape in sorted([*shapes, *eager, *between, crowded], reverse=True):
                 self.forward(self._padding(shape), shape, shape)
@@ -54,7 +61,8 @@ class GraphRunner(Runner):
         self.forward(self._padding(eager[-1]), eager[-1], eager[-1])
         # Largest first, so that the smaller graphs reuse its memory.
         pool = torch.cuda.graph_pool_handle()
-        self._graphs = [self._capture(shape, pool) for shape in reversed(shapes)][::-1]
+        graphs = {shape: self._capture(shape, pool) for shape in sorted(set(shapes), reverse=True)}
+        self._graphs = [graphs[shape] for shape in shapes]  # the cheapest come first
 
     def run(self, plan: Plan, largest: Shape) -> Result:
         graph = next((graph for graph in self._graphs if graph.shape.holds(largest)), None)
@@ -81,6 +89,6 @@ class GraphRunner(Runner):
         return _Graph(shape, graph, buffer, result)
 
 
-def _mixed(rows: int, slots: int) -> Shape:
+def _mixed(rows: int, slots: int, prompts: int = _MIXED_PROMPTS) -> Shape:
     sequences = min(rows, slots)
-    return Shape(rows, sequences, _MIXED_PROMPTS, rows // CHUNK + _MIXED_PROMPTS, sequences)
+    return Shape(rows, sequences, prompts, rows // CHUNK + prompts, sequences)
