@@ -71,7 +71,9 @@ def _draw(
 
     count, highest = tl.sum(keep), tl.max(maxima).to(tl.float32)
     logits, kept = Logits + row * VOCABULARY, Kept + row * BLOCKS
-    candidates = (logits, kept, count, highest, 1 / tl.load(Temperature + row))
+    source = logits, kept, count, highest, 1 / tl.load(Temperature + row)
+    # The first tile stays in registers. With a small top-k there is no other.
+    candidates = source, _load(source, 0, VOCABULARY)
     cut = tl.full((), 0, tl.uint32)
     if top_k < VOCABULARY:
         cut = _bisect(candidates, top_k.to(tl.float32), VOCABULARY, BITS, False)
@@ -85,7 +87,8 @@ def _draw(
     target = tl.load(Uniform + row) * _measure(candidates, cut, VOCABULARY, True)
     choice = 0
     for start in range(0, count, _TILE):
-        tokens, _, odds = _load(candidates, start, cut, VOCABULARY)
+        tile = _load(source, start, VOCABULARY)
+        tokens, odds = tile[0], _reaching(tile, cut, True)
         masses = tl.sum(odds, 1)
         begins = (tl.cumsum(masses) - masses)[:, None] + (tl.cumsum(odds, 1) - odds)
         choice = tl.maximum(choice, tl.max(tl.where((odds > 0) & (begins <= target), tokens, 0)))
@@ -99,25 +102,30 @@ def _with_bit(key, bit):
 
 
 @triton.jit
-def _load(candidates, start, cut, VOCABULARY: tl.constexpr):
-    """A tile of token ids, which of them reach `cut`, and those ones' odds."""
-    logits, kept, count, highest, coldness = candidates
+def _load(source, start, VOCABULARY: tl.constexpr):
+    """A tile of token ids, their logits' keys, and their odds. Both are 0 where there is none."""
+    logits, kept, count, highest, coldness = source
     places = start + tl.arange(0, _TILE)[:, None]
     tokens = tl.load(kept + places, places < count, 0) * _BLOCK + tl.arange(0, _BLOCK)
     live = (places < count) & (tokens < VOCABULARY)
-    values = tl.load(logits + tokens, live, 0.0).to(tl.float32)
-    live &= ordered(values) >= cut
-    return tokens, live, tl.where(live, tl.exp((values - highest) * coldness), 0.0)
+    values = tl.load(logits + tokens, live, -float("inf")).to(tl.float32)
+    return tokens, tl.where(live, ordered(values), 0), tl.exp((values - highest) * coldness)
 
 
 @triton.jit
 def _measure(candidates, cut, VOCABULARY: tl.constexpr, BY_ODDS: tl.constexpr):
     """The number of tokens that reach `cut`, or the sum of their odds."""
-    total = tl.zeros((_TILE, _BLOCK), tl.float32)
-    for start in range(0, candidates[2], _TILE):
-        _, live, odds = _load(candidates, start, cut, VOCABULARY)
-        total += odds if BY_ODDS else live.to(tl.float32)
+    source, first = candidates
+    total = _reaching(first, cut, BY_ODDS)
+    for start in range(_TILE, source[2], _TILE):
+        total += _reaching(_load(source, start, VOCABULARY), cut, BY_ODDS)
     return tl.sum(total)
+
+
+@triton.jit
+def _reaching(tile, cut, BY_ODDS: tl.constexpr):
+    _, keys, odds = tile
+    return tl.where(keys >= cut, odds if BY_ODDS else 1.0, 0.0)
 
 
 @triton.jit
