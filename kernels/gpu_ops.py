@@ -50,4 +50,4 @@ def overlap(large: Branch, small: Branch) -> tuple[Any, Any]:
 
 @cache
 def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream(priority=-1)  # or the large branch would keep it from the SMs
+    return torch.cuda.Stream()

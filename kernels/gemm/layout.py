@@ -31,6 +31,17 @@ def first_tile(W, first, STEPS: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.c
 
 
 @triton.jit
+def part_of(rows, live, first, part, PARTS: tl.constexpr):
+    """The `rows` and `first` with which `multiply` covers only a part of K.
+
+    In memory, such a part looks like a row of its own in X, and like 128 such rows in W.
+    """
+    if PARTS > 1:
+        rows, first = rows * PARTS + part, (first // GROUP * PARTS + part) * GROUP + first % GROUP
+    return tl.where(live, rows, -1), first
+
+
+@triton.jit
 def zeros(ROWS: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr):
     """With `SWAP`, weights take the tensor core's wide side, and products are transposed."""
     return tl.zeros((BLOCK_N if SWAP else ROWS, ROWS if SWAP else BLOCK_N), tl.float32)

@@ -11,6 +11,7 @@ from torch import Tensor
 from bringup.errors import InputError
 from bringup.kernels.formats import Matrix
 from bringup.kernels.gemm import bf16, fp4, fp8
+from bringup.kernels.gemm.layout import part_of
 from bringup.kernels.launch import await_inputs, launch
 from bringup.kernels.linear import Packed, Rows, common_format
 from bringup.kernels.table import Settings, Table
@@ -131,12 +132,10 @@ def _linear(
     N: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """In memory, a part of K looks like a row of its own in X, and like 128 such rows in W."""
     await_inputs(PDL)
     column, part = tl.program_id(0).to(tl.int64) * BLOCK_N, tl.program_id(2)
-    first = (column // GROUP * PARTS + part) * GROUP + column % GROUP
     rows = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    inputs = tl.where(rows < count, rows * PARTS + part, -1)
+    inputs, first = part_of(rows, rows < count, column, part, PARTS)
     product, _ = MULTIPLY(X, inputs, W, first, K // PARTS, BLOCK_N, 0)
     columns, live = column + tl.arange(0, BLOCK_N)[None, :], rows[:, None] < count
     if N % BLOCK_N:
