@@ -50,15 +50,14 @@ def dispatch(x: Rows, routes: Routes, widest: int, link: Link) -> tuple[Rows, Ro
 
 def combine(results: Terms, rows: int, link: Link) -> Terms:
     """Sums each dispatched row's weighted results, and returns this rank's `rows` from all."""
-    (count, terms, hidden), ranks = results.values.shape, link.sizes.ranks
+    count, terms, hidden = results.values.shape
     launch(
         _combine,
         (count,),
         *results,
         link.peers.results,
         link.places,
-        count // ranks,
-        RANKS=ranks,
+        RANKS=link.sizes.ranks,
         TERMS=terms,
         HIDDEN=hidden,
         BLOCK_K=triton.next_power_of_2(terms),
@@ -137,14 +136,15 @@ def _dispatch(
         peer = tl.max(tl.where(owners < peer, owners, -1))
 
 
-@triton.jit(do_not_specialize=["widest"])
+@triton.jit
 def _combine(
-    Results, Weights, Peers, Places, widest,
+    Results, Weights, Peers, Places,
     RANKS: tl.constexpr, TERMS: tl.constexpr, HIDDEN: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
+    widest = tl.num_programs(0) // RANKS
     sender = tl.program_id(0) // widest
     cell = (row - sender * widest) * RANKS + tl.load(Places + sender)
     sums = _row_pointer(tl.load(Peers + sender), Results) + cell * HIDDEN
