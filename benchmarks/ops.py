@@ -175,9 +175,7 @@ def prompt_batch(length: int) -> Batch:
     rows = torch.arange(length, dtype=torch.int32)
     spans = torch.tensor([[0, 0, length, 0]]).int()
     chunks = torch.tensor([[0, row, CHUNK, row] for row in range(0, length, CHUNK)]).int()
-    return Batch(
-        0 * rows, rows, rows, rows[:0], spans, chunks, rows[None, : length // PAGE], length
-    )
+    return Batch(0 * rows, rows, rows[:0], spans, chunks, rows[None, : length // PAGE], length)
 
 
 def _experts(ops: Ops, shape: Shape, format: str) -> Experts:

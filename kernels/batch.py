@@ -17,7 +17,6 @@ class Batch:
 
     slots: Tensor  # [rows] which sequence, by its slot in the caches; -1 in padding
     positions: Tensor  # [rows] in the sequence
-    offsets: Tensor  # [rows] how many rows of the same sequence come before it in this batch
     ages: Tensor  # [decodes] steps since the row's prompt ended; -1 where it is not decoding
     spans: Tensor  # [prompts, 4] slot, first row, length, first chunk; length 0 in padding
     chunks: Tensor  # [chunks, 4] slot, first row, length, first position; length 0 in padding

@@ -149,9 +149,9 @@ def random_state(weights: DeltaWeights, slots: int) -> DeltaState:
 
 def decode_batch(sequences: int, age: int, position: int = 100) -> Batch:
     slots = torch.arange(sequences, dtype=torch.int32, device=DEVICE)
-    positions, offsets, ages = (torch.full_like(slots, value) for value in (position, 0, age))
+    positions, ages = torch.full_like(slots, position), torch.full_like(slots, age)
     none = slots.new_empty(0, 4)
-    return Batch(slots, positions, offsets, ages, none, none, none, sequences)
+    return Batch(slots, positions, ages, none, none, none, sequences)
 
 
 def _checker(

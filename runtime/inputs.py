@@ -60,7 +60,7 @@ class _Field(NamedTuple):
 def _layout(shape: Shape) -> dict[str, _Field]:
     one = int(np.float32(1).view(np.int32))
     sections = (
-        (shape.rows, {"tokens": 0, "row_pages": 0, "slots": -1, "positions": 0, "offsets": 0}),
+        (shape.rows, {"tokens": 0, "row_pages": 0, "slots": -1, "positions": 0}),
         (shape.decodes, {"ages": -1}),
         (4 * shape.spans, {"spans": 0}),
         (4 * shape.chunks, {"chunks": 0}),
@@ -89,7 +89,7 @@ def decode(buffer: Tensor, shape: Shape, pages: Tensor, widest: int) -> Inputs:
     """Views of an encoded buffer."""
     part = {name: buffer[start:stop] for name, (start, stop, _) in _layout(shape).items()}
     batch = Batch(
-        **{name: part[name] for name in ("slots", "positions", "offsets", "ages")},
+        **{name: part[name] for name in ("slots", "positions", "ages")},
         spans=part["spans"].view(shape.spans, 4),
         chunks=part["chunks"].view(shape.chunks, 4),
         pages=pages,
@@ -104,7 +104,7 @@ def decode(buffer: Tensor, shape: Shape, pages: Tensor, widest: int) -> Inputs:
 
 def _rows(plan: Plan) -> dict[str, Any]:
     decodes = plan.decodes
-    tokens, offsets = [ON_DEVICE] * len(decodes), [0] * len(decodes)
+    tokens = [ON_DEVICE] * len(decodes)
     slots = [work.sequence.slot for work in decodes]
     positions = [work.start for work in decodes]
     row_pages = [work.sequence.pages[work.start // PAGE] for work in decodes]
@@ -116,7 +116,6 @@ def _rows(plan: Plan) -> dict[str, Any]:
         for offset in range(0, count, CHUNK):
             chunks += sequence.slot, row + offset, min(CHUNK, count - offset), start + offset
         tokens += sequence.tokens[start : start + count]
-        offsets += range(count)
         slots += [sequence.slot] * count
         positions += covered
         row_pages += [sequence.pages[position // PAGE] for position in covered]
@@ -125,7 +124,6 @@ def _rows(plan: Plan) -> dict[str, Any]:
         "row_pages": row_pages,
         "slots": slots,
         "positions": positions,
-        "offsets": offsets,
         "ages": [work.start - work.sequence.prompt_end for work in decodes],
         "spans": spans,
         "chunks": chunks,

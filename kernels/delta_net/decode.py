@@ -30,8 +30,8 @@ def table_key(state: DeltaState) -> str:
 
 
 def default_settings(sequences: int) -> Settings:
-    warps = 4 if sequences <= 4 else 2 if sequences <= 16 else 1
-    return {"keys_per_warp": 8 if warps == 1 else 16, "warps": warps}
+    warps = 4 if sequences <= 4 else 2 if sequences <= 8 else 1
+    return {"keys_per_warp": 32 if warps == 4 else 16, "warps": warps}
 
 
 def advance(
@@ -53,7 +53,7 @@ def advance(
         batch.ages,
         batch.positions,
         TAPS=len(weights.conv),
-        BLOCK_KEYS=min(use["keys_per_warp"] * use["warps"], sizes["SIZE"]),
+        KEYS=min(use["keys_per_warp"], sizes["SIZE"] // use["warps"]),
         WARPS=use["warps"],
         maxnreg=128 if use["warps"] == 1 else None,  # so that 16 programs share an SM
         num_warps=use["warps"],
@@ -65,7 +65,7 @@ def advance(
 def _advance(
     Qkvz, Ab, Mixed, Out, Fp8, Ring, Matrix, Keys, Values, Decays, Taps,
     DecayRate, DtBias, Norm, eps, Slots, Ages, Positions, TAPS: tl.constexpr,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr,
     WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
@@ -92,10 +92,11 @@ def _advance(
     past_k = tl.sum(tl.sum(past_keys * k, 1)[:, None] * past_values, 0)
 
     if (held == 0) & (age > 0):
-        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, BLOCK_KEYS, WARPS, True)
+        FEWER: tl.constexpr = min(KEYS, 8)  # more would spill, and take long to compile
+        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, FEWER, WARPS, True)
         tl.debug_barrier()  # the journal's first entry is about to be overwritten
     else:
-        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, BLOCK_KEYS, WARPS, False)
+        by_q, by_k = _read(matrix, q_at, k_at, keys, values, decays, SIZE, KEYS, WARPS, False)
     by_q, by_k = by_q * tl.exp(total) + past_q, by_k * tl.exp(total) + past_k
 
     update = beta * (v - by_k)
@@ -131,29 +132,47 @@ def _mix(
 @triton.jit
 def _read(
     matrix, q_at, k_at, keys, values, decays,
-    SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, WARPS: tl.constexpr, FOLD: tl.constexpr,
+    SIZE: tl.constexpr, KEYS: tl.constexpr, WARPS: tl.constexpr, FOLD: tl.constexpr,
 ):  # fmt: skip
-    """S'q and S'k in one pass over S. With `FOLD`, that pass first adds a full journal to S."""
-    dims = tl.arange(0, SIZE)
+    """S'q and S'k in one pass over S. With `FOLD`, that pass first adds a full journal to S.
+
+    Each warp takes `KEYS` whole rows at a time, so that none waits for another until the end.
+    """
+    dims = tl.arange(0, SIZE)[None, :]
+    if FOLD:
+        total, faded = tl.load(decays + JOURNAL - 1), ()
+        for j in tl.static_range(JOURNAL):
+            faded += (tl.load(values + j * SIZE + dims) * tl.exp(total - tl.load(decays + j)),)
     by_q, by_k = tl.zeros((WARPS, SIZE), tl.float32), tl.zeros((WARPS, SIZE), tl.float32)
-    for start in range(0, SIZE, BLOCK_KEYS):
-        block = start + tl.arange(0, BLOCK_KEYS)[:, None]
-        state = tl.load(matrix + block * SIZE + dims, eviction_policy="evict_first")
+    for start in range(0, SIZE, KEYS * WARPS):
+        first = start + tl.arange(0, WARPS)[:, None] * KEYS
+        cells, rows, past = matrix + first * SIZE + dims, (), ()
+        for i in tl.static_range(KEYS):
+            rows += (tl.load(cells + i * SIZE, eviction_policy="evict_first"),)
+        q, k = _load_run(q_at + first, KEYS), _load_run(k_at + first, KEYS)
         if FOLD:
-            total = tl.load(decays + JOURNAL - 1)
-            state *= tl.exp(total)
             for j in tl.static_range(JOURNAL):
-                value = tl.load(values + j * SIZE + dims[None, :]) * tl.exp(
-                    total - tl.load(decays + j)
-                )
-                state += tl.load(keys + j * SIZE + block).to(tl.float32) * value
-            tl.store(matrix + block * SIZE + dims, state)
-        by_q += _sum_by_warp(state * tl.load(q_at + block).to(tl.float32), WARPS)
-        by_k += _sum_by_warp(state * tl.load(k_at + block).to(tl.float32), WARPS)
+                past += (_load_run(keys + j * SIZE + first, KEYS),)
+        for i in tl.static_range(KEYS):
+            row = rows[i]
+            if FOLD:
+                row *= tl.exp(total)
+                for j in tl.static_range(JOURNAL):
+                    row += past[j][i] * faded[j]
+                tl.store(cells + i * SIZE, row)
+            by_q += row * q[i]
+            by_k += row * k[i]
     return tl.sum(by_q, 0), tl.sum(by_k, 0)
 
 
 @triton.jit
-def _sum_by_warp(x, WARPS: tl.constexpr):
-    """[n, size] to [WARPS, size], for which no warp waits for another."""
-    return tl.sum(x.reshape(x.shape[0] // WARPS, WARPS, x.shape[1]), 0)
+def _load_run(X, COUNT: tl.constexpr):
+    """A tuple of the values from these pointers on, in fp32. One load brings 64 bits of them."""
+    BITS: tl.constexpr = X.dtype.element_ty.primitive_bitwidth
+    run = ()
+    for place in tl.static_range(COUNT * BITS // 64):
+        word = tl.load(X.to(tl.pointer_type(tl.uint64)) + place)
+        for shift in tl.static_range(0, 64, BITS):
+            bits = (word >> shift).to(tl.uint16 if BITS == 16 else tl.uint32)
+            run += (bits.to(X.dtype.element_ty, bitcast=True).to(tl.float32),)
+    return run

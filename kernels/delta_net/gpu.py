@@ -28,7 +28,7 @@ def delta_net(
         state.inputs,
         step.mixed,
         batch.chunks,
-        batch.offsets,
+        batch.slots,
         TAPS=taps,
         **head_sizes(weights, state),
     )
@@ -51,7 +51,7 @@ def delta_net(
 
 @triton.jit
 def _convolve(
-    Qkvz, Taps, Ring, Mixed, Chunks, Offsets,
+    Qkvz, Taps, Ring, Mixed, Chunks, Slots,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -59,9 +59,13 @@ def _convolve(
     await_inputs(PDL)
     part, chunk = tl.program_id(0), Chunks + 4 * tl.program_id(2)
     slot, first = tl.load(chunk), tl.load(chunk + 1).to(tl.int64)
-    tokens = tl.program_id(1) * _BLOCK_ROWS + tl.arange(0, _BLOCK_ROWS)[:, None]
-    rows, live = first + tokens, tokens < tl.load(chunk + 2)
-    places = rows, slot, tl.load(chunk + 3) + tokens, tl.load(Offsets + first) + tokens, live
+    skipped, length = tl.program_id(1) * _BLOCK_ROWS, tl.load(chunk + 2)
+    if skipped >= length:
+        return
+    tokens = skipped + tl.arange(0, _BLOCK_ROWS)[:, None]
+    rows, live = first + tokens, tokens < length
+    follows = tl.load(Slots + first - 1, first > 0, -1) == slot  # another chunk of its prompt
+    places = rows, slot, tl.load(chunk + 3) + tokens, tl.where(follows, TAPS, tokens), live
     mixed, _, _ = convolve(Qkvz, Taps, Ring, part, places, KEY_HEADS, HEADS, SIZE, TAPS)
     if part < 2 * KEY_HEADS:
         mixed = unit(mixed)

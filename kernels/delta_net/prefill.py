@@ -124,7 +124,9 @@ def _gate(
 ):  # fmt: skip
     await_inputs(PDL)
     head, chunk = tl.program_id(0), Chunks + 4 * tl.program_id(1)
-    tokens = tl.arange(0, CHUNK)[:, None]
-    rows, live = tl.load(chunk + 1).to(tl.int64) + tokens, tokens < tl.load(chunk + 2)
+    tokens, length = tl.arange(0, CHUNK)[:, None], tl.load(chunk + 2)
+    rows, live = tl.load(chunk + 1).to(tl.int64) + tokens, tokens < length
+    if length == 0:
+        return
     out = tl.load(Out + (rows * HEADS + head) * SIZE + tl.arange(0, SIZE), live, 0.0).to(tl.float32)
     store_gated(Out, Fp8, Qkvz, Norm, eps, out, rows, head, live, KEY_HEADS, HEADS, SIZE)

@@ -38,8 +38,11 @@ def convolve(
     Qkvz, Taps, Ring, part, places,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    """One head of q, k or v through the convolution and SiLU; its inputs; and their ring cells."""
-    rows, slot, positions, offsets, live = places
+    """One head of q, k or v through the convolution and SiLU; its inputs; and their ring cells.
+
+    A row's `recent` earlier inputs are in the rows above it, and the others in the ring.
+    """
+    rows, slot, positions, recent, live = places
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
     channels = part * SIZE + tl.arange(0, SIZE)[None, :]
     ring = Ring + slot.to(tl.int64) * TAPS * CHANNELS + channels
@@ -48,7 +51,7 @@ def convolve(
     for back in tl.static_range(1, TAPS):
         in_batch = Qkvz + (rows - back) * (CHANNELS + HEADS * SIZE) + channels
         in_ring = ring + (positions + TAPS - back) % TAPS * CHANNELS
-        x = tl.load(tl.where(offsets >= back, in_batch, in_ring), live & (positions >= back), 0.0)
+        x = tl.load(tl.where(recent >= back, in_batch, in_ring), live & (positions >= back), 0.0)
         total += x * tl.load(Taps + (TAPS - 1 - back) * CHANNELS + channels)
     return silu(total), newest, ring + positions % TAPS * CHANNELS
 
