@@ -5,6 +5,7 @@ import sys
 import time
 from dataclasses import replace
 from itertools import accumulate
+from multiprocessing import resource_tracker
 
 import psutil
 import pytest
@@ -29,6 +30,7 @@ def engine():
 
 @pytest.fixture
 def no_stray_process():
+    resource_tracker.ensure_running()  # or the first progress bar would start it
     before = set(psutil.Process().children())
     yield
     assert set(psutil.Process().children()) <= before
