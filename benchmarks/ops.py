@@ -29,6 +29,7 @@ from bringup.kernels.table import Choice
 from bringup.kernels.timing import Call, microseconds
 
 BF16, HEAD, STATE = torch.bfloat16, 256, 128
+PROMPTS = 1024, 8192  # tokens
 
 
 class Shape(NamedTuple):
@@ -139,7 +140,12 @@ def delta_net(ops: Ops, shape: Shape, token_counts: list[int]) -> None:
         ours = timed(calls, states[0].matrix.nbytes * (1 + 1 / JOURNAL))
         vllm = peers.vllm_delta_net_decode(sequences, heads)
         report(f"DeltaNet decode, {sequences} sequences", ours=ours, vLLM=f"{vllm:.1f}")
-    for tokens in 1024, 8192:
+
+
+def delta_net_prefill(ops: Ops, shape: Shape, token_counts: list[int]) -> None:
+    heads = 2 * shape.heads
+    weights = problems.random_delta_weights(16, heads, STATE, taps=4)
+    for tokens in PROMPTS:
         inputs = *problems.delta_net_inputs(weights, tokens), weights
         state, batch = problems.random_state(weights, 1), prompt_batch(tokens)
         ours = timed([partial(ops.delta_net, *inputs, state, batch)] * 2)
@@ -148,27 +154,30 @@ def delta_net(ops: Ops, shape: Shape, token_counts: list[int]) -> None:
 
 
 def attention(ops: Ops, shape: Shape, token_counts: list[int]) -> None:
-    """Ours includes the norms, the rotation, the cache write and the gate."""
-    norm = Norm(torch.ones(HEAD), 1e-6)
-    heads = Heads(shape.heads, HEAD**-0.5, True, torch.rand(32768, 2, 32), (norm, norm))
-
-    def calls(batch: Batch) -> list[Call]:
-        qkv = torch.randn(len(batch.slots), (2 * shape.heads + 4) * HEAD, dtype=BF16)
-        sizes, copies = (2, 2, batch.pages.numel(), PAGE, HEAD), 2 + 1024 // batch.pages.numel()
-        caches = [KvCache(*torch.randn(sizes, dtype=BF16)) for _ in range(min(copies, 12))]
-        return [partial(ops.attention, qkv, heads, each, batch, None) for each in caches]
-
     for sequences, length in (1, 8192), (128, 256), (200, 2048), (400, 8704), (64, 32768):
         pages = torch.randperm(sequences * length // PAGE).int().view(sequences, -1)
         batch = replace(problems.decode_batch(sequences, 0, length - 1), pages=pages)
-        ours = timed(calls(batch), sequences * length * 4 * HEAD * BF16.itemsize)
+        read = sequences * length * 4 * HEAD * BF16.itemsize
+        ours = timed(attention_calls(ops, shape, batch), read)
         report(f"attention decode, {sequences} x {length}", ours=ours)
-    for length in 1024, 8192:
+
+
+def attention_prefill(ops: Ops, shape: Shape, token_counts: list[int]) -> None:
+    for length in PROMPTS:
         times = peers.sdpa_prefill(length, shape.heads, 2, HEAD)
         others = {backend: f"{us:.1f}" for backend, us in times.items()}
-        report(
-            f"attention prefill, {length} tokens", ours=timed(calls(prompt_batch(length))), **others
-        )
+        ours = timed(attention_calls(ops, shape, prompt_batch(length)))
+        report(f"attention prefill, {length} tokens", ours=ours, **others)
+
+
+def attention_calls(ops: Ops, shape: Shape, batch: Batch) -> list[Call]:
+    """They include the norms, the rotation, the cache write and the gate."""
+    norm = Norm(torch.ones(HEAD), 1e-6)
+    heads = Heads(shape.heads, HEAD**-0.5, True, torch.rand(32768, 2, 32), (norm, norm))
+    qkv = torch.randn(len(batch.slots), (2 * shape.heads + 4) * HEAD, dtype=BF16)
+    sizes, copies = (2, 2, batch.pages.numel(), PAGE, HEAD), 2 + 1024 // batch.pages.numel()
+    caches = [KvCache(*torch.randn(sizes, dtype=BF16)) for _ in range(min(copies, 12))]
+    return [partial(ops.attention, qkv, heads, each, batch, None) for each in caches]
 
 
 def prompt_batch(length: int) -> Batch:
@@ -184,7 +193,10 @@ def _experts(ops: Ops, shape: Shape, format: str) -> Experts:
     return ops.pack_experts([mlp] * shape.slots, BF16)
 
 
-OPS = {op.__name__: op for op in (experts, layer, linear, delta_net, attention)}
+OPS = {
+    op.__name__: op
+    for op in (experts, layer, linear, delta_net, delta_net_prefill, attention, attention_prefill)
+}
 
 
 def main() -> None:
