@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bringup.errors import InputError
 from bringup.runtime import beacon
+from bringup.runtime.collector import rare_collections
 from bringup.runtime.config import EngineConfig, Progress
 from bringup.runtime.request import Request
 
@@ -103,6 +104,11 @@ def run(pipe: Pipe) -> None:
     load, config, index, rendezvous = pipe.receive()
     rank = load(config, index, rendezvous, lambda done, total: pipe.send(Loading(done, total)))
     pipe.send(rank.info)
+    with rare_collections():
+        _serve(pipe, rank, index)
+
+
+def _serve(pipe: Pipe, rank: "Rank", index: int) -> None:
     while True:
         wait = IDLE_SECONDS if rank.idle else 0
         while pipe.ready(wait):

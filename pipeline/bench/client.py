@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import uvloop
 
+from bringup.runtime.collector import rare_collections
 from bringup.runtime.config import Progress
 from bringup.runtime.processes import python_command
 
@@ -150,5 +151,7 @@ def _check(body: dict[str, Any], trace: Trace) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which stops us
-    traces = uvloop.run(send_all(Load(*json.load(sys.stdin))))
+    load = Load(*json.load(sys.stdin))
+    with rare_collections():
+        traces = uvloop.run(send_all(load))
     print(json.dumps([vars(trace) for trace in traces]))

@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from bringup.errors import InputError
+from bringup.runtime.collector import rare_collections
 from bringup.runtime.engine import Engine, Stream
 from bringup.runtime.processes import EngineError
 from bringup.runtime.query import Query, require_ids
@@ -218,6 +219,7 @@ async def serving(
     try:
         site = web.SockSite(runner, bind(host, port), backlog=BACKLOG)
         await site.start()
-        yield site.name
+        with rare_collections():
+            yield site.name
     finally:
         await runner.cleanup()
