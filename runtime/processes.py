@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import pickle
+import resource
 import signal
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from bringup.runtime.worker import HEADER, Failure, Orders, Start, pack
 
 BLAME_SECONDS = 0.1
 DUMP_SECONDS = 0.3  # for a rank to write its stacks
+MANY_SOCKETS = 2**16
 
 
 class EngineError(RuntimeError):
@@ -31,6 +33,14 @@ def python_command(module: str) -> tuple[list[str], dict[str, str]]:
     """The command and environment that run a module's `main` with this process's import path."""
     command = [sys.executable, "-P", "-c", f"from {module} import main; main()"]
     return command, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def allow_many_sockets() -> None:
+    """Many systems let a process open 1,024 files until it asks for more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < MANY_SOCKETS:
+        wanted = MANY_SOCKETS if hard == resource.RLIM_INFINITY else min(hard, MANY_SOCKETS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class Process(Protocol):

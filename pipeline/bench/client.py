@@ -16,7 +16,7 @@ import uvloop
 
 from bringup.runtime.collector import rare_collections
 from bringup.runtime.config import Progress
-from bringup.runtime.processes import python_command
+from bringup.runtime.processes import allow_many_sockets, python_command
 
 SILENCE_SECONDS = 3600  # after which a request has failed
 
@@ -151,6 +151,7 @@ def _check(body: dict[str, Any], trace: Trace) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which stops us
+    allow_many_sockets()
     load = Load(*json.load(sys.stdin))
     with rare_collections():
         traces = uvloop.run(send_all(load))

@@ -17,7 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from bringup.errors import InputError
 from bringup.runtime.collector import rare_collections
 from bringup.runtime.engine import Engine, Stream
-from bringup.runtime.processes import EngineError
+from bringup.runtime.processes import EngineError, allow_many_sockets
 from bringup.runtime.query import Query, require_ids
 from bringup.runtime.server.metrics import Metrics
 from bringup.runtime.server.options import (
@@ -209,6 +209,7 @@ async def serving(
     engine: Engine, model: str, host: str = LOOPBACK, port: int = 0, key: str = ""
 ) -> AsyncIterator[str]:
     """Serves the engine under the name `model`, and gives the base URL."""
+    allow_many_sockets()
     runner = web.AppRunner(
         Api(engine, model, key).application(),
         access_log=None,

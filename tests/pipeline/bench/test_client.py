@@ -6,9 +6,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from bringup.pipeline.bench import client
 from bringup.pipeline.bench.client import BenchError
 from bringup.pipeline.bench.measure import Target, measure
 from bringup.pipeline.bench.workload import Workload
+from bringup.runtime.processes import python_command
 
 TOKEN = {"choices": [{"text": "a"}]}
 SMALL = Workload(concurrency=2, requests=3, input_tokens=4, output_tokens=2, repeats=2)
@@ -37,8 +39,11 @@ def run_against(handler, workload):
     return asyncio.run(run())
 
 
-def test_over_100_requests_are_in_flight_and_no_prompt_comes_twice():
+def test_over_100_requests_are_in_flight_and_no_prompt_comes_twice(monkeypatch):
     prompts, everyone = [], asyncio.Barrier(110)
+    command, environment = python_command(client.__name__)
+    with_few_files = ["sh", "-c", 'ulimit -Sn 64; exec "$@"', "sh", *command]
+    monkeypatch.setattr(client, "python_command", lambda _: (with_few_files, environment))
 
     async def handler(request):
         prompts.append(tuple((await request.json())["prompt"]))

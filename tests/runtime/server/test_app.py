@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import io
 import json
+import resource
 
 import aiohttp
 import openai
@@ -49,6 +50,21 @@ def serve(key="", **behaviour):
 def server():
     with serve() as server:
         yield server
+
+
+def test_it_takes_more_connections_than_the_process_was_first_allowed_files():
+    async def connect(url):
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            replies = await asyncio.gather(*(session.get(f"{url}/health") for _ in range(300)))
+            return {reply.status for reply in replies}
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        with serve() as server:
+            assert server.engine.run(connect(server.url)) == {200}
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_the_openai_package_works(server):
