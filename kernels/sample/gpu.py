@@ -108,8 +108,9 @@ def _load(source, start, VOCABULARY: tl.constexpr):
     places = start + tl.arange(0, _TILE)[:, None]
     tokens = tl.load(kept + places, places < count, 0) * _BLOCK + tl.arange(0, _BLOCK)
     live = (places < count) & (tokens < VOCABULARY)
-    values = tl.load(logits + tokens, live, -float("inf")).to(tl.float32)
-    return tokens, tl.where(live, ordered(values), 0), tl.exp((values - highest) * coldness)
+    values = tl.load(logits + tokens, live, highest).to(tl.float32)
+    odds = tl.where(live, tl.exp((values - highest) * coldness), 0.0)
+    return tokens, tl.where(live, ordered(values), 0), odds
 
 
 @triton.jit

@@ -42,6 +42,11 @@ def test_triton_matches_the_reference(vocabulary, repeats):
     assert torch.equal(TRITON.sample(logits, draws), REFERENCE.sample(logits, draws))
 
 
+def test_a_temperature_past_fp32_draws_evenly():
+    draws = draws_of([(torch.inf, 300, 1, 0.305), (torch.inf, 300, 1, 0.905)], DEVICE)
+    assert TRITON.sample(normal(2, 300), draws).tolist() == [91, 271]
+
+
 @pytest.mark.parametrize("value", [0.0, *[torch.nan] * GPU])
 def test_flat_logits_still_give_a_token(value):
     logits = torch.full_like(normal(2, 300), value)
