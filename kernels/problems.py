@@ -58,7 +58,7 @@ def expert_problems(
         drawn = [draw_routes(each, tokens, top_k) for each in some_layers(load, len(copies))]
         routes = busiest_first(own_routes(each, len(mlps), ranks) for each in drawn)
         calls = [partial(experts.experts, x, *each) for each in zip(routes, copies, strict=True)]
-        default = experts.default_settings(tokens * top_k // ranks, weights)
+        default = experts.default_settings(tokens * top_k, weights, ranks)
         check = _checker(calls[0], partial(REFERENCE.experts, x, routes[0], plain))
         yield Problem(key, tokens, SPACES["experts"], default, calls, check, tiles)
 

@@ -17,6 +17,8 @@ from bringup.kernels.table import TOKEN_COUNTS, Settings, Table
 from bringup.kernels.terms import Terms
 from bringup.kernels.tiles import GROUP, silu
 
+_SMALL_BLOCK = 32  # routes, when larger blocks would leave most SMs idle
+
 
 def pack_experts(slots: Iterable[Mlp], dtype: torch.dtype) -> Experts:
     mlps = list(slots)
@@ -45,15 +47,15 @@ def table_key(weights: Experts) -> str:
     return "experts {} slots={} hidden={} width={}".format(name, *sizes_of(weights))
 
 
-def default_settings(routes: int, weights: Experts) -> Settings:
-    (slots, _, width), name = sizes_of(weights), gemm_of(weights.down[0]).NAME
+def default_settings(all_routes: int, weights: Experts, ranks: int = 1) -> Settings:
+    routes, slots, name = all_routes // ranks, sizes_of(weights)[0], gemm_of(weights.down[0]).NAME
     sizes = {5: 8 if name == "fp4" else 16, 10: 16, 24: 32, 96: 64}  # by routes for each slot
     largest = 64 if name == "fp4" else 128
     block_m = next((size for most, size in sizes.items() if routes <= most * slots), largest)
     up = down = 128, 4, 3
-    if _leaves_sms_idle(min(routes, slots + routes // block_m), width):
-        block_m = min(block_m, 32)
-        up = (64, 4, 8) if parts_of(routes, weights.gate_up[0]) == 1 else (128, 4, 4)
+    if _leaves_sms_idle(routes, weights, block_m):
+        block_m = min(block_m, _SMALL_BLOCK)
+        up = (64, 4, 8) if _parts_of(all_routes, weights) == 1 else (128, 4, 4)
     elif block_m == 128:
         up = 128, 8, 4
     elif block_m == 64 and name != "fp4":
@@ -64,15 +66,22 @@ def default_settings(routes: int, weights: Experts) -> Settings:
     return {"block_m": block_m, **dict(zip(names, (*up, *down), strict=True))}
 
 
-def _leaves_sms_idle(blocks: int, width: int) -> bool:
-    return blocks * width <= 64 * GROUP.value
+def _leaves_sms_idle(routes: int, weights: Experts, block_m: int) -> bool:
+    slots, _, width = sizes_of(weights)
+    return min(routes, slots + routes // block_m) * width <= 64 * GROUP.value
+
+
+def _parts_of(routes: int, weights: Experts) -> int:
+    """Of K, in the first GEMM. Other ranks' routes count, since the grid has programs for them."""
+    is_small = _leaves_sms_idle(routes, weights, _SMALL_BLOCK)
+    return parts_of(routes, weights.gate_up[0]) if is_small else 1
 
 
 def experts(x: Rows, routes: Routes, weights: Experts, table: Table) -> Terms:
-    rows, count = len(routes.slots), routes.slots.numel() // routes.ranks
+    rows = len(routes.slots)
     # Past the tuned counts, each slot has more routes than the tuned tile was chosen for.
     tuned = table.settings(table_key(weights), rows) if rows <= TOKEN_COUNTS[-1] else None
-    use = tuned or default_settings(count, weights)
+    use = tuned or default_settings(routes.slots.numel(), weights, routes.ranks)
     blocks = group(routes.slots, sizes_of(weights)[0], use["block_m"])
     return Terms(_results(x, blocks, routes.slots.shape[1], weights, use), routes.weights)
 
@@ -118,7 +127,7 @@ def _inner(
     bias = weights.biases[0] if weights.biases else None
     clamp = dict(zip(("ALPHA", "LIMIT"), weights.clamp or (None, None), strict=True))
     routes, width = len(x.values) * top_k, sizes["WIDTH"]
-    parts = parts_of(routes, gate_up) if _leaves_sms_idle(blocks.total, width) else 1
+    parts = _parts_of(routes, weights)
     # Only a program that has a whole group of columns can quantise them.
     form = gemm_of(down) if use["up_block_n"] == GROUP.value or parts > 1 else bf16
     inner = form.empty(routes, width, x.values)

@@ -64,11 +64,11 @@ def test_triton_matches_the_reference(name, slots, top_k, hidden, width, row_cou
 @pytest.mark.parametrize(("block_m", "up_block_n"), [(64, 64), (128, 128)])
 def test_large_tiles_and_their_tails_match_the_reference(name, block_m, up_block_n):
     """The first slot's last block fills a tail, and the second's block is one row too long."""
-    shapes = (128, 256), (128, 256), (256, 128)
+    shapes = (128, 384), (128, 384), (384, 128)  # a depth that is not split
     mlps = [[FORMATS[name].quantize(uneven(*shape)) for shape in shapes] for _ in range(2)]
     slots = [[0]] * (block_m + block_m // 4) + [[1]] * (block_m // 4 + 1)
     slots = torch.tensor(slots, dtype=torch.int32, device=DEVICE)
-    x, routes = Rows(normal(len(slots), 256, dtype=HALF)), Routes(slots, slots + 1.0)
+    x, routes = Rows(normal(len(slots), 384, dtype=HALF)), Routes(slots, slots + 1.0)
     held, tile = TRITON.pack_experts(mlps, HALF), {"block_m": block_m, "up_block_n": up_block_n}
     settings = gpu.default_settings(10**6, held) | tile | {"up_warps": 8}
     table = Table({gpu.table_key(held): dict.fromkeys(TOKEN_COUNTS, settings)})
