@@ -19,7 +19,7 @@ from bringup.runtime.scheduler import Plan
 _MIXED_ROWS = (32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 _MIXED_PROMPTS = 8  # room for a prompt costs time even when it is left empty
 # Rows and prompts, for a burst of short ones.
-_BURSTS = ((128, 32), (256, 32), (512, 32), (256, 128), (512, 128), (1024, 32), (2048, 128))
+_BURSTS = ((128, 32), (256, 32), (512, 32), (256, 128), (512, 128), (1024, 128), (2048, 128))
 _NOTHING = Plan([], [])
 
 
