@@ -11,10 +11,10 @@ from torch import Tensor
 from bringup.kernels.batch import CHUNK, Batch
 from bringup.kernels.sample import Draws
 from bringup.kernels.sizes import PAGE
+from bringup.runtime.request import MIN_TEMPERATURE
 from bringup.runtime.scheduler import Plan, Sequence
 
 ON_DEVICE = -1  # stands for the token that the sequence sampled last
-_COLDEST = 1e-5  # lower temperatures are greedy
 
 
 class Shape(NamedTuple):
@@ -147,7 +147,7 @@ def _samples(plan: Plan, vocab_size: int) -> dict[str, Any]:
 
 def _draw(sequence: Sequence, vocab_size: int) -> tuple[float, int, float, float]:
     sampling = sequence.request.sampling
-    if sampling.temperature < _COLDEST or sampling.top_k == 1:
+    if sampling.temperature < MIN_TEMPERATURE or sampling.top_k == 1:
         return 1.0, 1, 1.0, 0.0
     top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else vocab_size
     uniform = sequence.rng.getrandbits(24) / 2**24  # exact in fp32, so it stays below 1

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bringup.errors import InputError
-from bringup.runtime.request import Finish, Sampling, Score
+from bringup.runtime.request import MIN_TEMPERATURE, Finish, Sampling, Score
 from bringup.runtime.tokenizer import Chat, Tokenizer
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
-MIN_TEMPERATURE = 1e-5  # a lower one is greedy: dividing by it could overflow
 
 
 @dataclass(frozen=True)

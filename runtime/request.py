@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Finish = Literal["stop", "length"]
+MIN_TEMPERATURE = 1e-5  # a lower one is greedy: dividing by it could overflow
 
 
 @dataclass(frozen=True)
