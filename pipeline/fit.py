@@ -16,6 +16,7 @@ from bringup.pipeline.setup import Eplb, Quant, Setup
 from bringup.pipeline.source import hub_cache
 from bringup.runtime.capacity import cache_bytes, fit_capacity
 from bringup.runtime.config import EngineConfig
+from bringup.runtime.gpu_limits import unsupported_size
 from bringup.runtime.memory import weight_bytes
 
 WEIGHT_SHARE = 0.9  # of a device's memory; the cache and activations need the rest
@@ -50,7 +51,8 @@ def memory_per_rank(plan: Plan) -> dict[str, int]:
 
 def misfit(plan: Plan) -> str | None:
     if any(step.stage.needs == "engine" for step in plan.reading_weights):
-        return _memory(plan) or _gpu_count(plan) or _missing_server(plan)
+        size = unsupported_size(plan.engine) if plan.setup.engine.is_native else None
+        return size or _memory(plan) or _gpu_count(plan) or _missing_server(plan)
     return None
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from bringup.errors import InputError
 from bringup.kernels.all_to_all import Sizes
 from bringup.kernels.ops import REFERENCE, Ops
 from bringup.kernels.sizes import PAGE
@@ -21,6 +22,7 @@ from bringup.runtime.capacity import fit_capacity
 from bringup.runtime.config import EngineConfig, Progress
 from bringup.runtime.eplb.online import Rebalancer
 from bringup.runtime.eplb.placement import Placement
+from bringup.runtime.gpu_limits import unsupported_size, uses_triton
 from bringup.runtime.inputs import Shape
 from bringup.runtime.layers.builder import Builder
 from bringup.runtime.model import Model
@@ -196,10 +198,10 @@ def _choose_exchange(config: EngineConfig, placement: Placement, index: int, ops
 
 
 def _choose_ops(config: EngineConfig) -> Ops:
-    if config.activations == "stored":
-        return STORED_SCALES
-    if config.device == "cpu" or config.dtype == "float32":
-        return REFERENCE
+    if not uses_triton(config):
+        return STORED_SCALES if config.activations == "stored" else REFERENCE
+    if cause := unsupported_size(config):
+        raise InputError(cause)
     from bringup.kernels.gpu_ops import gpu_ops  # Triton is not installed everywhere
 
     return gpu_ops(_tables(config.launch_table).table)

@@ -119,6 +119,28 @@ def test_random_weights_on_an_offline_gpu():
     assert fit.misfit(made) is None
 
 
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ({"hidden_size": 2080}, "a hidden size in 64s, not 2080"),
+        ({"head_dim": 96}, "attention heads whose size is a power of two from 16 up, not 96"),
+        ({"linear_key_head_dim": 16, "linear_value_head_dim": 16}, "DeltaNet heads .* not 16"),
+    ],
+)
+def test_sizes_that_the_kernels_would_get_wrong_are_refused(sizes, cause):
+    install_gpus(1)
+    run = "model=qwen3_5_35b model.weights=random model.layers=4 quant=bf16 stages=[bench] "
+    run += " ".join(f"model.config.text_config.{name}={size}" for name, size in sizes.items())
+    assert re.search(cause, refusal(run))
+    assert refusal(f"{run} engine.dtype=float32") is None
+
+
+@pytest.mark.parametrize("recipe", ["deepseek_v3", "gpt_oss_120b", "qwen3_30b", "qwen3_5_397b"])
+def test_the_kernels_take_the_recipes_sizes(recipe):
+    install_gpus(1)
+    assert refusal(f"model={recipe} model.weights=random model.layers=4 ranks=1") is None
+
+
 def test_the_default_recipe_runs_beside_one_gpu():
     install_gpus(1)
     assert plan().setup.device == "cpu"
