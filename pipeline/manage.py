@@ -72,8 +72,8 @@ def artifacts(workdir: Path, stage: str = "") -> None:
 
 def clear(workdir: Path, what: str) -> None:
     """`what` is STAGE, STAGE/KEY or `all`."""
-    if not (results := _results(workdir, "" if what == "all" else what)):
-        raise InputError(f"{workdir} has no artifact {what}; `artifacts` lists them")
+    if not what or not (results := _results(workdir, "" if what == "all" else what)):
+        raise InputError(f"{workdir} has no artifact {what!r}; `artifacts` lists them")
     if entries := every_entry(workdir):
         from bringup.pipeline.cluster.slurm import is_live, queue
 

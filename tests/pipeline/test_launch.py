@@ -149,7 +149,7 @@ def test_results_wait_for_a_tracking_server_and_can_be_forced_listed_and_cleared
     assert statuses(forced) == {"record": "done", "place": "done"}
     folder = Path(forced["place"]["dir"])
     assert f"place/{folder.name}" in launcher.manage("artifacts").stdout
-    assert launcher.manage("clear", "../..").returncode == 1
+    assert [launcher.manage("clear", what).returncode for what in ("../..", "")] == [1, 1]
     assert launcher.manage("clear", f"place/{folder.name}").stdout.startswith("deleted 1 ")
     assert not folder.exists() and Path(forced["record"]["dir"]).exists()
 
