@@ -106,10 +106,11 @@ def _memory(plan: Plan) -> str | None:
     if fits(setup):
         return None
     options = []
-    for name, projection in ("fp8", "fp8"), ("nvfp4", "bf16"):
-        if fits(replace(setup, quant=Quant(name, {"projection": projection, "expert": name}))):
-            options.append(f"quant={name}")
-            break
+    for name, projection in ("fp8", "fp8"), ("nvfp4", "bf16"), ("mxfp4", "bf16"):
+        with suppress(InputError):  # a family may lack the format
+            if fits(replace(setup, quant=Quant(name, {"projection": projection, "expert": name}))):
+                options.append(f"quant={name}")
+                break
     counts = [2**power for power in range(7)] if plan.gpus else [1]
     if ranks := next((n for n in counts if fits(replace(setup, ranks=n))), None):
         options.append(f"ranks={ranks}" + f" on {ranks} such GPUs" * bool(plan.gpus))

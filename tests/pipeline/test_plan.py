@@ -175,6 +175,11 @@ def test_what_is_suggested_for_a_model_too_large_fits(gpus):
     assert refusal(f"{cut}{layers + 1}") is not None
 
 
+def test_only_a_family_s_own_formats_are_suggested():
+    install_gpus(1)
+    assert "Try quant=mxfp4" in refusal("model=gpt_oss_120b quant=bf16")
+
+
 def test_a_ready_placement_does_not_hide_a_lack_of_memory():
     rows = [[*range(512), *range(64)]] * 60
     Path("map.json").write_text(json.dumps({"physical_to_logical_map": rows}))
