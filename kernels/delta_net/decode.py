@@ -140,13 +140,15 @@ def _read(
     """
     dims = tl.arange(0, SIZE)[None, :]
     if FOLD:
-        total, faded = tl.load(decays + JOURNAL - 1), ()
+        total = tl.load(decays + JOURNAL - 1)
+        faded = ()  # type: tuple
         for j in tl.static_range(JOURNAL):
             faded += (tl.load(values + j * SIZE + dims) * tl.exp(total - tl.load(decays + j)),)
     by_q, by_k = tl.zeros((WARPS, SIZE), tl.float32), tl.zeros((WARPS, SIZE), tl.float32)
     for start in range(0, SIZE, KEYS * WARPS):
         first = start + tl.arange(0, WARPS)[:, None] * KEYS
-        cells, rows, past = matrix + first * SIZE + dims, (), ()
+        cells = matrix + first * SIZE + dims
+        rows, past = (), ()  # type: tuple, tuple
         for i in tl.static_range(KEYS):
             rows += (tl.load(cells + i * SIZE, eviction_policy="evict_first"),)
         q, k = _load_run(q_at + first, KEYS), _load_run(k_at + first, KEYS)
@@ -169,7 +171,7 @@ def _read(
 def _load_run(X, COUNT: tl.constexpr):
     """A tuple of the values from these pointers on, in fp32. One load brings 64 bits of them."""
     BITS: tl.constexpr = X.dtype.element_ty.primitive_bitwidth
-    run = ()
+    run = ()  # type: tuple
     for place in tl.static_range(COUNT * BITS // 64):
         word = tl.load(X.to(tl.pointer_type(tl.uint64)) + place)
         for shift in tl.static_range(0, 64, BITS):
