@@ -17,14 +17,13 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
+from benchmarks.granite import LAUNCH, MODEL
 from bringup.pipeline.scoring.problems import read_folder
 from bringup.runtime.config import EngineConfig, ModelSource
 from bringup.runtime.tokenizer import load_tokenizer
 from tests.checkpoints import architecture_of
 from tests.tracing import trace
 
-LAUNCH = Path(__file__).parents[1] / "launch.py"
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROWS = {
     "bf16": ["quant=bf16"],
     "fp8": ["quant=fp8"],

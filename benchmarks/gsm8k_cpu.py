@@ -14,12 +14,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.granite import LAUNCH, MODEL
 from bringup.pipeline.config import Model
 from bringup.pipeline.scoring.problems import read_folder
 from bringup.pipeline.source import download
 
-LAUNCH = Path(__file__).parents[1] / "launch.py"
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BATCH_SIZE = 16
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.format_accuracy import MODEL
+from benchmarks.granite import MODEL
 from tests.checkpoints import rewrite
 
 

@@ -149,7 +149,7 @@ def main() -> None:
         else:
             load = np.array(read_sglang(args.load)["logical_count"])
             load = load.reshape(-1, *load.shape[-2:]).sum(0)
-            layer(sizes, weights, ranks, load[:: len(load) // (args.layers or 8)])
+            layer(sizes, weights, ranks, load[:: max(len(load) // (args.layers or 8), 1)])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
+from benchmarks.granite import MODEL
 from bringup.pipeline.config import Model
 from bringup.pipeline.scoring.problems import read_folder
 from bringup.pipeline.source import download
@@ -21,7 +22,6 @@ from bringup.runtime.query import Query
 from bringup.runtime.request import Sampling
 from tests.checkpoints import architecture_of
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS = 128
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
-from benchmarks.format_accuracy import LAUNCH, MODEL
+from benchmarks.granite import LAUNCH, MODEL
 from benchmarks.planted_fault import swap
 from bringup.runtime.checkpoint.files import read_config
 from bringup.runtime.checkpoint.shards import INDEX
