@@ -86,8 +86,7 @@ def _title(member: Member, baseline: Member, members: Sequence[Member]) -> str:
         "baseline": member is baseline and len(members) > 1,
         "random weights": member.plan.setup.random_weights,
         "unfinished": bool(member.plan.pending) or any(s.status == "failed" for s in steps),
-        "failed its gate": bool(member.failed_verdict),
-    }
+    } | {f"failed {s.name}": s.conclusion.fails_run for s in steps if s.conclusion}
     return ", ".join([member.title, *(note for note, holds in notes.items() if holds)])
 
 
