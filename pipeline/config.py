@@ -8,24 +8,13 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from bringup.errors import InputError
+from bringup.errors import InputError, require_at_least, require_choice
 from bringup.pipeline.cluster.settings import Cluster
 from bringup.pipeline.engines.settings import EngineSettings
 from bringup.pipeline.setup import Eplb, Quant
 from bringup.pipeline.stage import Stage, stage_types
 
 MAX_ROUTING_SKEW = 2  # by then, a tenth of the experts take most of the load
-
-
-def require_choice(key: str, value: str, *choices: str) -> None:
-    if value not in choices:
-        raise InputError(f"{key}={value} is not one of: {', '.join(choices)}")
-
-
-def require_positive(prefix: str, section: object, *names: str) -> None:
-    for name in names:
-        if (value := getattr(section, name)) is not None and value < 1:
-            raise InputError(f"{prefix}{name}={value} must be at least 1")
 
 
 @dataclass(frozen=True)
@@ -92,15 +81,16 @@ class Config:
         if self.engine.share_gpu and self.engine.exchange == "collectives":
             raise InputError("engine.share_gpu needs engine.exchange=auto: NCCL refuses to share")
         self._check_cluster()
-        require_positive("", self, "ranks")
+        require_at_least(1, "", self, "ranks")
         sizes = "max_sequences", "max_step_tokens", "max_length", "cache_tokens"
-        require_positive("engine.", self.engine, *sizes, "stall_seconds")
+        require_at_least(1, "engine.", self.engine, *sizes, "stall_seconds")
 
     def _check_cluster(self) -> None:
         cluster = self.cluster
         require_choice("cluster.name", cluster.name, "local", "slurm")
         sizes = "ranks_per_node", "cpus_per_rank", "memory_gib_per_rank", "gpu_memory_gib"
-        require_positive("cluster.", cluster, "timeout_minutes", "max_jobs", "poll_seconds", *sizes)
+        require_at_least(1, "cluster.", cluster, *sizes)
+        require_at_least(1, "cluster.", cluster, "timeout_minutes", "max_jobs", "poll_seconds")
         kinds = [name for name, stage in self.sections().items() if stage.needs != "engine"]
         for kind in cluster.jobs:
             require_choice("cluster.jobs", kind, *kinds, "engine")

@@ -9,6 +9,7 @@ from bringup.pipeline.cluster.settings import Cluster
 from bringup.pipeline.code import Code
 from bringup.pipeline.config import Config
 from bringup.pipeline.engines import preset
+from bringup.pipeline.engines.checks import check_engine
 from bringup.pipeline.engines.settings import NATIVE
 from bringup.pipeline.machine import Gpu, environment, libraries, visible_gpus
 from bringup.pipeline.scoring.protocol import Scoring
@@ -113,7 +114,7 @@ def make_plan(config: Config, store: Store, run_name: str) -> Plan:
         is_local=cluster.is_local,
     )
     engine = _engine(config, setup)
-    preset.check(setup, engine.nodes)
+    check_engine(setup, engine.nodes)
     if setup.ranks > (experts := setup.architecture.moe.experts):
         raise InputError(f"too many ranks: ranks={setup.ranks}, but a layer has {experts} experts")
     calibrated = any(LAYOUTS[format].calibrated for format in setup.formats.values())
@@ -211,7 +212,22 @@ def _steps(config: Config, setup: Setup) -> list[Step]:
     for name, stage in sections.items():
         if stage.follows in steps and not _skip(stage, setup):
             add(name)
-    return list(steps.values())
+    return _around_the_engine(list(steps.values()))
+
+
+def _around_the_engine(steps: list[Step]) -> list[Step]:
+    """The engine's stages share a job, so all their other inputs must come before it."""
+    later: list[Step] = []
+    for step in steps:
+        on_engine = step.stage.needs == "engine"
+        waits_for = [other for other in step.inputs if other in later]
+        if on_engine and (cause := next((s for s in waits_for if s.stage.needs != "engine"), None)):
+            raise InputError(
+                f"{step.name} needs the engine, but its input {cause.name} runs after it stops"
+            )
+        if on_engine or waits_for:
+            later.append(step)
+    return sorted(steps, key=later.__contains__)
 
 
 def _skip(stage: Stage, setup: Setup) -> str | None:

@@ -1,16 +1,14 @@
 """What online EPLB did during a stage, as metrics and as series over the engine's steps."""
 
-import json
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 
+from bringup.pipeline.series import write_series
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Metrics
 from bringup.runtime.memory import expert_bytes
 from bringup.runtime.request import Round
-
-SERIES = "series.json"
 
 
 def report(rounds: Sequence[Round], setup: Setup, folder: Path) -> Metrics:
@@ -23,5 +21,5 @@ def report(rounds: Sequence[Round], setup: Setup, folder: Path) -> Metrics:
         "eplb_slots_moved": totals,
         "eplb_bytes_moved": [slots * each for slots in totals],
     }
-    (folder / SERIES).write_text(json.dumps({"version": 1, "steps": steps, "series": series}))
+    write_series(folder, steps, series)
     return {name: float(values[-1]) for name, values in series.items()}

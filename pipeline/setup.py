@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bringup.errors import InputError
+from bringup.errors import InputError, require_at_least, require_choice
 from bringup.pipeline.engines.settings import EngineSettings
 from bringup.pipeline.scoring.protocol import Scoring
 from bringup.runtime.architecture import Architecture
@@ -26,8 +26,7 @@ class Quant:
 
     def __post_init__(self) -> None:
         check_recipe(self.formats)
-        if self.rule not in ("mse", "max"):
-            raise InputError(f"quant.rule is {self.rule!r}; supported: mse, max")
+        require_choice("quant.rule", self.rule, "mse", "max")
 
 
 @dataclass(frozen=True)
@@ -44,16 +43,9 @@ class Eplb:
     window_tokens: int = EngineConfig.window_tokens
 
     def __post_init__(self) -> None:
-        if self.name not in ("none", "static", "online"):
-            raise InputError(f"eplb.name is {self.name!r}; supported: none, static, online")
-        for name, least in (
-            ("nodes", 1),
-            ("groups", 1),
-            ("layer_updates_per_iter", 0),
-            ("window_tokens", 1),
-        ):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise InputError(f"eplb.{name}={value} must be at least {least}")
+        require_choice("eplb.name", self.name, "none", "static", "online")
+        require_at_least(1, "eplb.", self, "nodes", "groups", "window_tokens")
+        require_at_least(0, "eplb.", self, "layer_updates_per_iter")
         changed = [key.name for key in fields(self) if getattr(self, key.name) != key.default]
         if self.name == "none" and changed:
             raise InputError(f"eplb.{changed[0]} needs eplb=static or eplb=online")
@@ -104,6 +96,11 @@ class Setup:
         if self.eplb.slots is not None:
             return self.eplb.slots
         return default_slots(self.architecture.moe.experts, self.ranks, self.eplb.name != "none")
+
+    @property
+    def foreign_slots(self) -> int:
+        """As `slots`, in another engine. Without EPLB it does not round them up for the ranks."""
+        return self.architecture.moe.experts if self.eplb.name == "none" else self.slots
 
     @property
     def slots_per_rank(self) -> int:

@@ -54,10 +54,7 @@ def find_source(model: Model, store: Store) -> Source:
     architecture = whole if model.layers is None else whole.first_layers(model.layers)
     if random:
         source = ModelSource(architecture, RandomWeights(model.seed, {}, model.routing_skew))
-        described = asdict(source)
-        if not model.routing_skew:  # the key of even routing does not mention it
-            del described["weights"]["routing_skew"]
-        return Source(source, config, digest(described), declared_formats(config))
+        return Source(source, config, digest(asdict(source)), declared_formats(config))
     if folder is None or (on_hub and not _is_complete(folder)):
         formats = declared_formats(config)
         cached = sum(file.stat().st_size for file in folder.glob(PATTERNS[0])) if folder else 0

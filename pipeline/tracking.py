@@ -20,8 +20,8 @@ from bringup.pipeline.config import MANNER, Config
 from bringup.pipeline.job import is_alive
 from bringup.pipeline.machine import environment
 from bringup.pipeline.plan import Step
-from bringup.pipeline.rebalancing import SERIES
 from bringup.pipeline.redaction import redact, redact_settings
+from bringup.pipeline.series import SERIES
 from bringup.pipeline.store import locked
 from bringup.pipeline.sweep import Member
 

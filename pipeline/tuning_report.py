@@ -1,12 +1,11 @@
 """Default against tuned time for each token count: as metrics, as series and as a plot."""
 
-import json
 import math
 import statistics
 from html import escape
 from pathlib import Path
 
-from bringup.pipeline.rebalancing import SERIES
+from bringup.pipeline.series import write_series
 from bringup.pipeline.stage import Metrics
 from bringup.runtime.tuner.schedule import Results
 
@@ -30,7 +29,7 @@ def report(results: Results, folder: Path) -> Metrics:
         for kind, times in lines.items():
             metrics |= {f"{name}.{tokens}.{kind}": us for tokens, us in times.items()}
             series[f"{name}.{kind}"] = list(map(times.get, steps))
-    (folder / SERIES).write_text(json.dumps({"version": 1, "steps": steps, "series": series}))
+    write_series(folder, steps, series)
     (folder / PLOT).write_text(_plot(ops), "utf-8")
     gains = [each.default_us / each.tuned_us for each in results.found if each.default_us]
     return {

@@ -60,6 +60,12 @@ class Failure(NamedTuple):
     traceback: str
     bad_input: bool
 
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        bad_input = isinstance(error, InputError)
+        cause = str(error) if bad_input else f"{type(error).__name__}: {error}"
+        return cls(cause, "".join(traceback.format_exception(error)), bad_input)
+
 
 def pack(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -148,10 +154,8 @@ def main() -> None:
     try:
         run(pipe)
     except Exception as error:
-        bad_input = isinstance(error, InputError)
-        cause = str(error) if bad_input else f"{type(error).__name__}: {error}"
         with contextlib.suppress(EOFError, OSError):
-            pipe.send(Failure(cause, traceback.format_exc(), bad_input))
+            pipe.send(Failure.of(error))
             # Leaving now would break the other ranks' collectives, and they would take the blame.
             while True:
                 pipe.receive()

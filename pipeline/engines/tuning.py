@@ -38,7 +38,7 @@ def shard_of(setup: Setup, engine: str, tp: int | None, ep: int | None) -> Shard
             f"engine={engine} would not read a file for tune.tp={tp} tune.ep={ep}: "
             f"this run has tune.tp={run[0]} tune.ep={run[1]}"
         )
-    slots = moe.experts if setup.eplb.name == "none" else setup.slots
+    slots = setup.foreign_slots
     if engine == "vllm" and min(tp, ep) > 1:
         raise InputError("vllm splits each expert or shares them out: tune.tp or tune.ep must be 1")
     if ep > slots or (engine == "sglang" and slots % ep):

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from bringup.errors import InputError
+from bringup.errors import InputError, require_at_least
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context, Metrics, Stage
 
@@ -23,9 +23,8 @@ class Evals(Stage):
     def check(self, setup: Setup) -> None:
         if not self.tasks:
             raise InputError("evals.tasks is empty; name some, as in 'evals.tasks=[arc_easy]'")
-        for name, least in ("limit", 1), ("shots", 0):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise InputError(f"evals.{name} must be at least {least}, not {value}")
+        require_at_least(1, "evals.", self, "limit")
+        require_at_least(0, "evals.", self, "shots")
 
     def depends_on(self, setup: Setup) -> object:
         return setup.source_key, version("lm_eval")

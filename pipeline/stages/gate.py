@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from bringup.errors import InputError
+from bringup.errors import InputError, require_choice
 from bringup.pipeline.prompts import read_lines
 from bringup.pipeline.scoring.protocol import PUBLISHED, fingerprint
 from bringup.pipeline.scoring.verdicts import Verdict, against_baseline, against_reference
@@ -45,8 +45,7 @@ class Gate(Stage):
         return None
 
     def check(self, setup: Setup) -> None:
-        if self.match not in MATCHES:
-            raise InputError(f"gate.match={self.match} is not one of: {', '.join(MATCHES)}")
+        require_choice("gate.match", self.match, *MATCHES)
         if not self.tolerance > 0:
             raise InputError(f"gate.tolerance={self.tolerance} must be above 0")
         if samples := self.files(setup).get("baseline"):

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 
-from bringup.errors import InputError
+from bringup.errors import InputError, require_at_least, require_choice
 from bringup.pipeline.scoring.problems import SHOTS, read_folder, read_hub
 from bringup.pipeline.scoring.protocol import MAX_TOKENS, Scoring
 from bringup.pipeline.setup import Setup
@@ -27,10 +27,8 @@ class Gsm8k(Scoring, Stage):
         return "random weights have no accuracy" if setup.random_weights else None
 
     def check(self, setup: Setup) -> None:
-        if self.limit is not None and self.limit < 1:
-            raise InputError(f"gsm8k.limit must be at least 1, or null for all, not {self.limit}")
-        if self.protocol not in MAX_TOKENS:
-            raise InputError(f"gsm8k.protocol={self.protocol} is not one of: stock, chat")
+        require_at_least(1, "gsm8k.", self, "limit")
+        require_choice("gsm8k.protocol", self.protocol, *MAX_TOKENS)
         if (tokens := MAX_TOKENS[self.protocol]) >= setup.max_length:
             raise InputError(
                 f"gsm8k generates {tokens} tokens; the engine takes {setup.max_length}"

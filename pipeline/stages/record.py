@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bringup.errors import InputError
-from bringup.pipeline.config import require_positive
+from bringup.errors import InputError, require_at_least
 from bringup.pipeline.prompts import prompts_file, read_prompts
 from bringup.pipeline.scoring.problems import HUB_ID, read_hub
 from bringup.pipeline.setup import Setup
@@ -30,7 +29,7 @@ class Record(Stage):
     headline = ("tokens", "max_over_mean", "never_routed")
 
     def check(self, setup: Setup) -> None:
-        require_positive("record.", self, "tokens", "max_prompt_tokens", "random_tokens")
+        require_at_least(1, "record.", self, "tokens", "max_prompt_tokens", "random_tokens")
         if self.prompts != GSM8K_TRAIN:
             read_prompts(prompts_file(self.prompts))
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bringup.errors import InputError
+from bringup.errors import InputError, require_choice
 from bringup.kernels.foreign import MODULES
 from bringup.kernels.table import TOKEN_COUNTS
 from bringup.pipeline.engines.tuning import installed_kernel, shard_of
@@ -54,8 +54,7 @@ class Tune(Stage):
         return None if setup.device == "cuda" else "the ranks are on CPU, and tuning needs a GPU"
 
     def check(self, setup: Setup) -> None:
-        if self.target not in (targets := ("native", *MODULES)):
-            raise InputError(f"tune.target is {self.target!r}; supported: {', '.join(targets)}")
+        require_choice("tune.target", self.target, "native", *MODULES)
         for name in "budget_minutes", "hang_seconds":
             if not getattr(self, name) > 0:
                 raise InputError(f"tune.{name}={getattr(self, name)} must be above 0")

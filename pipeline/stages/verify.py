@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from bringup.errors import InputError
-from bringup.pipeline.config import require_positive
+from bringup.errors import InputError, require_at_least
 from bringup.pipeline.fit import gib
 from bringup.pipeline.machine import host_memory, visible_gpus
 from bringup.pipeline.prompts import prompts_file, read_prompts
@@ -40,7 +39,7 @@ class Verify(Stage):
         return "random weights have no checkpoint to compare with" if setup.random_weights else None
 
     def check(self, setup: Setup) -> None:
-        require_positive("verify.", self, "tokens", "length")
+        require_at_least(1, "verify.", self, "tokens", "length")
         if not 0 < self.tolerance < math.inf:
             raise InputError(f"verify.tolerance={self.tolerance} must be above 0, and finite")
         read_prompts(prompts_file(self.prompts))

@@ -154,9 +154,7 @@ def main() -> None:
     try:
         _serve(pipe)
     except Exception as error:
-        trace, bad_input = traceback.format_exc(), isinstance(error, InputError)
-        print(trace, file=sys.stderr, flush=True)
-        cause = str(error) if bad_input else f"{type(error).__name__}: {error}"
+        traceback.print_exc()
         with suppress(OSError):
-            pipe.send(Failure(cause, trace, bad_input))
+            pipe.send(Failure.of(error))
     os._exit(1)  # tearing a poisoned context down can hang

@@ -41,6 +41,10 @@ class Fine(Stage):
     def inputs(self, setup): return (self.after,)
     def run(self, context): return {}
 
+@dataclass(frozen=True)
+class Served(Fine):
+    needs = "engine"
+
 class Undecorated(Fine):
     size: int = 1
 
@@ -199,6 +203,25 @@ def test_a_stage_s_inputs_are_checked(after, message, install):
     config = SimpleNamespace(stages=["fine"], sections=lambda: sections)
     with pytest.raises(InputError, match=message):
         plan._steps(config, SimpleNamespace(engine=EngineSettings()))
+
+
+def test_all_inputs_of_the_engine_s_job_come_before_it(install):
+    install(STAGE, "served = acme:Served")
+    served = stage_types()["served"]
+    (fine,) = served.__bases__
+
+    class First(fine):
+        def inputs(self, setup):
+            return ()
+
+    def order(**sections):
+        sections = dict.fromkeys(("convert", "place", "record"), First()) | sections
+        config = SimpleNamespace(stages=["a", "b"], sections=lambda: sections)
+        return [step.name for step in plan._steps(config, SimpleNamespace(engine=EngineSettings()))]
+
+    assert order(a=served("place"), b=served("record")) == ["convert", "place", "record", "a", "b"]
+    with pytest.raises(InputError, match="b needs the engine, but its input between runs after"):
+        order(a=served("place"), between=fine("a"), b=served("between"))
 
 
 def test_one_that_imports_torch_is_refused_in_a_line(install, launcher):

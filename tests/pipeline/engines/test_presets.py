@@ -13,7 +13,7 @@ from hydra.core.config_store import ConfigStore
 from bringup.errors import InputError
 from bringup.pipeline import fit, plan
 from bringup.pipeline.config import parse, schema
-from bringup.pipeline.engines import preset
+from bringup.pipeline.engines.templates import render
 from bringup.pipeline.machine import Gpu
 from bringup.pipeline.store import Store
 from bringup.runtime.eplb import files
@@ -45,13 +45,18 @@ def planned(*overrides):
 
 def rendered(*overrides, gpu="NVIDIA H200"):
     setup = planned(*overrides).setup
-    return preset.render(setup, "/my model", Path("/my place"), Path("/job"), 8123, gpu)
+    return render(setup, "/my model", Path("/my place"), Path("/job"), 8123, gpu)
 
 
 def tuned(name, **keys):
     (file := Path("tuned", name)).parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps({"1": {"BLOCK_SIZE_M": 16}, **keys}))
     return "engine.tuned=tuned"
+
+
+def test_a_setting_that_only_the_model_s_name_reads_is_taken():
+    named = "engine.preset.model='{{engine.model}}' engine.model=mine"
+    assert rendered(QWEN, "engine=vllm", named).model == "mine"
 
 
 def test_vllm():

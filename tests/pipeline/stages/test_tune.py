@@ -19,7 +19,8 @@ from bringup.kernels.table import Table
 from bringup.pipeline import job, plan
 from bringup.pipeline.cluster.local import Local
 from bringup.pipeline.config import parse, schema
-from bringup.pipeline.engines import external, preset
+from bringup.pipeline.engines import external
+from bringup.pipeline.engines.templates import render
 from bringup.pipeline.engines.tuning import installed_kernel
 from bringup.pipeline.machine import Gpu
 from bringup.pipeline.stages import tune
@@ -111,7 +112,7 @@ def test_an_engine_starts_with_the_file_tuned_for_it(monkeypatch, engine, file, 
     assert json.loads((folder / file).read_text()) == stamp | counts
 
     def connected(setup, config, placement, logs):
-        return preset.render(setup, "checkpoint", placement, logs, 0, "NVIDIA H200")
+        return render(setup, "checkpoint", placement, logs, 0, "NVIDIA H200")
 
     monkeypatch.setattr(external, "connected", connected)
     started = job_of(made, "bench")._start_engine()
@@ -149,7 +150,7 @@ def test_tp_and_ep_choose_the_shape(overrides, slots, width):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ("tune.target=trtllm", "supported: native, vllm, sglang"),
+        ("tune.target=trtllm", "not one of: native, vllm, sglang"),
         ("tune.target=native tune.tp=2", "tune.tp needs tune.target=vllm or sglang"),
         ("tune.hang_seconds=0", "must be above 0"),
         ("tune.tokens=[3]", "must be some of"),
