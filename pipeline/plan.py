@@ -210,7 +210,7 @@ def _steps(config: Config, setup: Setup) -> list[Step]:
     for name in sorted(config.stages, key=lateness):
         add(name)
     for name, stage in sections.items():
-        if stage.follows in steps and not _skip(stage, setup):
+        if stage.follows in steps:
             add(name)
     return _around_the_engine(list(steps.values()))
 

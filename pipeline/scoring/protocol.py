@@ -1,5 +1,6 @@
 """Which problems GSM8K's task is given, and how they are put."""
 
+import re
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -8,6 +9,7 @@ from bringup.pipeline.scoring.problems import SAMPLE, SHOTS, read_split
 
 MAX_TOKENS = {"stock": 256, "chat": 512}
 PUBLISHED = "2b2e3f9639f6fa28"  # the fingerprint of GSM8K's test split
+SCORE_NAME = re.compile(rf"(gsm8k|sample)(_chat)?(_(?!{SHOTS}shot)\d+shot)?")
 
 
 def fingerprint(first_question: str) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 
 from bringup.errors import InputError, require_choice
 from bringup.pipeline.prompts import read_lines
-from bringup.pipeline.scoring.protocol import PUBLISHED, fingerprint
+from bringup.pipeline.scoring.protocol import PUBLISHED, SCORE_NAME, fingerprint
 from bringup.pipeline.scoring.verdicts import Verdict, against_baseline, against_reference
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Conclusion, Context, Metrics, Stage
+from bringup.runtime.checkpoint.layouts import LAYOUTS
 from bringup.runtime.documents import read_json
 
 MATCHES = ("strict_match", "flexible_extract")
@@ -25,6 +26,17 @@ class Reference:
     experts: str = "bf16"  # their format
     score: float = 0.0  # the mean of the two matches, in points
     source: str = ""
+
+    def __post_init__(self) -> None:
+        """One that could never apply, or never fail, would let a broken model through."""
+        if not SCORE_NAME.fullmatch(self.protocol):
+            raise InputError(
+                f"gate.references has protocol={self.protocol}; "
+                "give a score's name, such as gsm8k, gsm8k_chat or gsm8k_2shot"
+            )
+        require_choice("gate.references: experts", self.experts, *LAYOUTS)
+        if not 1 < self.score <= 100:
+            raise InputError(f"gate.references has score={self.score}; give points out of 100")
 
 
 @dataclass(frozen=True)
@@ -123,9 +135,9 @@ def _read(samples: Path) -> Rows:
     for where, line in read_lines(samples):
         try:
             row = json.loads(line)
-            rows[row["prompt_hash"]] = row | {
-                key: row[key] for key in (*MATCHES, "question", "completion")
-            }
+            if any(row[match] not in (0, 1) for match in MATCHES):
+                raise ValueError
+            rows[row["prompt_hash"]] = row | {key: row[key] for key in ("question", "completion")}
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{where}: not a row that the gsm8k stage wrote") from None
     if not rows:

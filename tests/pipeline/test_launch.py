@@ -41,7 +41,8 @@ def test_every_stage_runs_once_and_then_only_what_changed(launcher):
     settings += ["bench.concurrency=4", "bench.requests=6", "bench.output_tokens=5"]
     first = launcher.run(*settings, "eplb=static")
     made = ("record", "convert", "place", "infer", "bench", "gsm8k")
-    assert statuses(first) == dict.fromkeys(made, "done") | {"tune": "skipped"}
+    skipped = {"tune": "skipped", "gate": "skipped"}
+    assert statuses(first) == dict.fromkeys(made, "done") | skipped
     load = json.loads(Path(first["record"]["dir"], "load.json").read_text())["logical_count"]
     assert [sum(layer) for layer in load] == [3 * first["record"]["metrics"]["tokens"]] * 2
     result = json.loads(Path(first["bench"]["dir"], "result.json").read_text())
@@ -53,7 +54,7 @@ def test_every_stage_runs_once_and_then_only_what_changed(launcher):
 
     shutil.copytree(launcher.checkpoint, launcher.folder / "moved")
     second = launcher.run(*settings, "eplb=static", "model.path=moved")
-    assert statuses(second) == dict.fromkeys(made, "cached") | {"tune": "skipped"}
+    assert statuses(second) == dict.fromkeys(made, "cached") | skipped
     run = launcher.runs()[0]
     assert run.info.status == "FINISHED"
     assert (run.data.params["quant.name"], run.data.tags["weights"]) == ("fp8", "checkpoint")

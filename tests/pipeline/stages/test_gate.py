@@ -1,4 +1,5 @@
 import json
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -49,6 +50,35 @@ def test_a_reference_holds_only_for_its_protocol_and_format(tmp_path):
     assert judge(gate, folder, "chat").fails_run
     assert gate.skip(setup(data="sample")) and gate.skip(setup(experts="nvfp4"))
     assert gate.skip(setup(data=str(SAMPLE))) and not gate.skip(setup())
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (("gsm8k", "fp8"), "score=0.0"),
+        (("gsm8k", "fp8", 0.945), "points out of 100"),
+        (("gsm8k", "fp8", 945), "points out of 100"),
+        (("stock", "fp8", 78), "protocol=stock"),
+        (("gsm8k_5shot", "fp8", 78), "protocol=gsm8k_5shot"),
+        (("gsm8k", "BF16", 78), "experts=BF16 is not one of"),
+    ],
+)
+def test_a_reference_that_could_never_apply_or_fail_is_refused(fields, cause):
+    with pytest.raises(InputError, match=cause):
+        Reference(*fields)
+
+
+def test_every_score_s_name_can_have_a_reference():
+    for data, protocol, shots in product(("hub", "sample"), ("stock", "chat"), (0, 5, 15, 50)):
+        name = Scoring(data, None, protocol, shots).score_name
+        assert Reference(name, "nvfp4", 50).protocol == name
+
+
+def test_a_baseline_whose_verdicts_are_text_is_refused(tmp_path):
+    samples = scored(tmp_path / "before", range(100)) / "samples.jsonl"
+    samples.write_text(samples.read_text().replace('_extract": 0', '_extract": "0"'))
+    with pytest.raises(InputError, match="not a row that the gsm8k stage wrote"):
+        Gate(str(samples.parent)).check(setup())
 
 
 def test_a_baseline_is_paired_on_the_shared_problems_and_flips_are_listed(tmp_path):
