@@ -20,7 +20,7 @@ from bringup.pipeline.machine import environment, visible_gpus
 from bringup.pipeline.plan import Step
 from bringup.pipeline.setup import Setup
 from bringup.pipeline.stage import Context
-from bringup.pipeline.store import Manifest, Store, locked
+from bringup.pipeline.store import Manifest, Store, locked, writing
 from bringup.runtime.config import EngineConfig, Progress
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ class Job:
             with ExitStack() as stack:
                 engine = cache(lambda: stack.enter_context(self._start_engine()))
                 for step in self._in_turn():
-                    self._run(step, engine)
+                    with writing(step.dir.parent):
+                        self._run(step, engine)
         except Exception as error:
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             self._emit("error", text=f"{kind}{error}")

@@ -1,6 +1,5 @@
 """One launch: check every member, download, run, report."""
 
-import errno
 import shlex
 import time
 import uuid
@@ -22,7 +21,7 @@ from bringup.pipeline.redaction import redact
 from bringup.pipeline.report import Display, write_summary
 from bringup.pipeline.signals import StopRequests
 from bringup.pipeline.source import download
-from bringup.pipeline.store import Store, digest
+from bringup.pipeline.store import Store, digest, writing
 from bringup.pipeline.sweep import Member, Task, tasks_of
 from bringup.pipeline.tracking import Tracker
 
@@ -70,7 +69,7 @@ def launch(configs: Mapping[str, Config], arguments: Sequence[str]) -> None:
         return
     if _download(members):  # now by revision, and with the files audited
         members, _ = _plan(configs, workdir, run_name)
-    with _writing(workdir):
+    with writing(workdir):
         folder.mkdir(parents=True, exist_ok=True)
         if attempt:
             attempt.restore(members, folder)
@@ -80,21 +79,8 @@ def launch(configs: Mapping[str, Config], arguments: Sequence[str]) -> None:
         try:
             _run(members, folder, workdir / "logs" / run_name, display)
         finally:
-            with _writing(summary):
+            with writing(summary):
                 write_summary(members, summary)
-
-
-@contextmanager
-def _writing(place: Path | None) -> Iterator[None]:
-    """The error of a write to a full disk names no file."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise LaunchError(
-            f"cannot write to {place}: {error.strerror}. Finished stages stay cached"
-        ) from None
 
 
 def _shared_settings(configs: Mapping[str, Config]) -> Config:

@@ -1,5 +1,6 @@
 """Results, each in a folder named by its key, and the content hashes that keys are made of."""
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -23,6 +24,19 @@ LARGE_FILE = 2**24  # smaller files are hashed on every run
 def digest(value: Any) -> str:
     """Of JSON values and dataclasses."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=asdict).encode()).hexdigest()
+
+
+@contextmanager
+def writing(place: Path | None) -> Iterator[None]:
+    """The error of a write to a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"cannot write to {place}: {error.strerror}. Finished stages stay cached"
+        ) from None
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from bringup.pipeline import fit, machine
 from bringup.pipeline.cli import expand, quoted
 from bringup.pipeline.cluster.local import Local
 from bringup.pipeline.config import parse, schema
-from bringup.pipeline.job import EVENTS, read_events
-from bringup.pipeline.launch import LaunchError, launch
+from bringup.pipeline.job import EVENTS, Job, read_events
+from bringup.pipeline.launch import launch
 from bringup.pipeline.plan import make_plan
 from bringup.pipeline.redaction import redact, redact_settings
 from bringup.pipeline.store import Store
@@ -367,8 +367,18 @@ def test_a_job_notices_that_its_checkpoint_has_changed(tiny):
 def test_a_full_disk_is_named(tiny, monkeypatch):
     monkeypatch.setattr("bringup.pipeline.launch._run", lambda *_: None)
     config = parse(compose("config", f"{tiny} stages=[infer] summary=/dev/full".split()))
-    with pytest.raises(LaunchError, match="cannot write to /dev/full: No space"):
+    with pytest.raises(InputError, match="cannot write to /dev/full: No space"):
         launch({"": config}, [])
+
+
+def test_a_stage_that_fills_the_disk_names_its_folder(tiny, monkeypatch):
+    made = plan(f"{tiny} stages=[record]")
+    monkeypatch.setattr(
+        type(made.steps[0].stage), "run", lambda *_: Path("/dev/full").write_text("x")
+    )
+    with pytest.raises(InputError):
+        Job(made.steps, made.setup, made.engine, Path())._run_all()
+    assert "cannot write to work/artifacts/record: No space" in read_events(Path())[0][-1]["text"]
 
 
 def test_an_event_that_a_full_disk_cut_short_is_dropped():
