@@ -39,7 +39,11 @@ class Evals(Stage):
         from bringup.pipeline.scoring.model import EngineModel
 
         model = EngineModel(context.engine, context.progress)
-        results = score(model, load_tasks(self.tasks, self.shots), self.limit)
+        loaded = load_tasks(self.tasks, self.shots)
+        for name, task in loaded["tasks"].items():
+            if self.shots and not task.get_config("num_fewshot"):
+                context.say(f"lm-eval runs {name} with no shots, whatever evals.shots is")
+        results = score(model, loaded, self.limit)
         with (context.dir / "samples.jsonl").open("w") as file:
             for task, samples in results.pop("samples").items():
                 file.writelines(f"{to_json(sample | {'task': task})}\n" for sample in samples)

@@ -79,5 +79,5 @@ def test_only_formats_with_input_scales_need_a_recording(source):
     assert needing == [NVFP4, MIXED]
     with pytest.raises(InputError, match="cannot write fp8 with mxfp4"):
         Convert().check(setup_of(source, MXFP4 | {"projection": "fp8"}))
-    with pytest.raises(InputError, match=r"quant\.rule is 'best'"):
+    with pytest.raises(InputError, match=r"quant\.rule=best is not"):
         Quant("nvfp4", NVFP4, "best")
