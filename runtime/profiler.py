@@ -23,6 +23,7 @@ from bringup.runtime.traffic import LIBRARY_GEMMS, Step, bytes_read
 STEPS = JOURNAL  # so that DeltaNet's state is written once
 _LIBRARY_GEMM = re.compile("nvjet|gemm|gemv|cublas|cutlass", re.IGNORECASE)
 _PROBE_BYTES = 2**29  # several times any cache
+_GPU_PROBE_BYTES = 2**32  # a GPU reads less so fast that starting and ending count
 
 
 class Span(NamedTuple):
@@ -72,7 +73,10 @@ class Profiler:
         self._running = not self._running
 
     def _bytes_per_us(self) -> float:
-        block, repeats = torch.ones(_PROBE_BYTES // 4, device=self._model.device), 16
+        size = _PROBE_BYTES
+        if self._on_gpu:
+            size = min(_GPU_PROBE_BYTES, torch.cuda.mem_get_info()[0] // 2)
+        block, repeats = torch.ones(size // 4, device=self._model.device), 16
         block.sum()
         self._wait()
         began = time.perf_counter()
