@@ -53,9 +53,10 @@ class GraphRunner(Runner):
         # Grids on the two sides of the cap on early launches are compiled apart.
         between = [_mixed(n + 1, slots) for n in TOKEN_COUNTS if n < max_step_tokens]
         crowded = _mixed(max_step_tokens, slots, slots)
+        thin = self.thinned()
         with compile_only():  # largest first, as below
-            for shape in sorted([*shapes, *eager, *between, crowded], reverse=True):
-                self.forward(self._padding(shape), shape, shape)
+            for shape in sorted({*shapes, *eager, *between, crowded}, reverse=True):
+                thin.forward(self._padding(shape), shape, shape)
         torch.cuda.empty_cache()
         meet()  # the first to finish would use up its patience with the others' GPUs
         self.forward(self._padding(eager[-1]), eager[-1], eager[-1])

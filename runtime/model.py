@@ -1,6 +1,9 @@
 """A whole model on one rank. Every family is this, built from its `Architecture`."""
 
+import copy
+from collections import Counter
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -54,7 +57,7 @@ class Model:
             beacon.enter(f"loading layer {layer}")
             self.blocks.append(Block(layer, build))
             progress(layer + 1, model.layers)
-        self.moes = [block.moe for block in self.blocks if isinstance(block.moe, Moe)]
+        self.moes = _moes(self.blocks)
 
     @property
     def rounds_to(self) -> str | None:
@@ -62,6 +65,18 @@ class Model:
         inputs = (w for b in self.blocks for w in (b.mixer.project_in, b.moe.experts.gate_up[0]))
         formats = {weight.input_format for weight in inputs}
         return next((format for format in ("nvfp4", "fp8") if format in formats), None)
+
+    def thinned(self) -> tuple[Self, list[int]]:
+        """With two layers of each kind, it launches the same kernels. Also gives their numbers."""
+        seen, layers = Counter[object](), []
+        for layer, spec in enumerate(self.architecture.mixers):
+            seen[kind := (spec, type(self.blocks[layer].moe))] += 1
+            if seen[kind] <= 2:
+                layers.append(layer)
+        thin = copy.copy(self)
+        thin.blocks = [self.blocks[layer] for layer in layers]
+        thin.moes = _moes(thin.blocks)
+        return thin, layers
 
     def allocate(self, capacity: Capacity, device: torch.device) -> Caches:
         return [block.mixer.allocate(capacity, device) for block in self.blocks]
@@ -81,3 +96,7 @@ class Model:
         served = torch.stack([moe.served.flatten() for moe in self.moes])
         hit = served.new_zeros(len(served), self.slots + 2)  # the two ends catch other ranks' slots
         return hit.scatter_(1, served.clamp(-1, self.slots).long() + 1, 1)[:, 1:-1].sum()
+
+
+def _moes(blocks: Sequence[Block]) -> list[Moe]:
+    return [block.moe for block in blocks if isinstance(block.moe, Moe)]

@@ -1,6 +1,7 @@
 """Runs planned steps on the device. Only `Result.read` and `run_scored` wait for it."""
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -44,6 +45,13 @@ class Runner:
         result = Result(values.cpu())
         note_scores(plan, states, result.read()[1], self.model.logits)
         return result
+
+    def thinned(self) -> Self:
+        """For compiling. It shares the caches, and has only a few layers."""
+        thin = copy.copy(self)
+        thin.model, layers = self.model.thinned()
+        thin._caches = [self._caches[layer] for layer in layers]
+        return thin
 
     def encode(self, plan: Plan, shape: Shape) -> Tensor:
         return torch.from_numpy(encode(plan, shape, self.model.architecture.vocab_size))

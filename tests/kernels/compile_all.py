@@ -60,15 +60,15 @@ def launch_everything():
     qwen = describe(qwen3_5_config(2048, 4, 16, 32, experts=256, top_k=8, width=512))
     qwen = replace(qwen, mixers=qwen.mixers[2:])  # one layer of each kind
     for name in FORMATS:
-        launch_steps(qwen, name, "bf16" if name == "bf16" else "fp8", 1, shapes)
+        launch_steps(runner_of(qwen, name, "bf16" if name == "bf16" else "fp8", 1), shapes)
     for name in "fp8", "nvfp4":
-        launch_steps(qwen, name, "fp8", 4, shapes[1:2])
-    launch_steps(describe(GPT_OSS_20B).first_layers(2), "mxfp4", "bf16", 1, shapes[2:])
+        launch_steps(runner_of(qwen, name, "fp8", 4), shapes[1:2])
+    launch_steps(runner_of(describe(GPT_OSS_20B).first_layers(2), "mxfp4", "bf16", 1), shapes[2:])
     deepseek = replace(describe(DEEPSEEK_V3), dense_layers=1).first_layers(2)
-    launch_steps(deepseek, "fp8", "fp8", 1, shapes[2:])
+    launch_steps(runner_of(deepseek, "fp8", "fp8", 1), shapes[2:])
 
 
-def launch_steps(model, experts, projections, ranks, shapes):
+def runner_of(model, experts, projections, ranks):
     placement = Placement.in_order(model.layers, model.moe.experts, ranks)
     exchange = Exchange(placement)
     if ranks > 1:
@@ -76,7 +76,10 @@ def launch_steps(model, experts, projections, ranks, shapes):
     weights = AbsentWeights({"expert": experts, "projection": projections})
     ops = gpu_ops(Table())
     build = Builder(model, weights, ops, exchange, META, torch.bfloat16, 64, ranks > 1)
-    runner = Runner(Model(build, lambda done, total: None), Capacity(128, 128), 64)
+    return Runner(Model(build, lambda done, total: None), Capacity(128, 128), 64)
+
+
+def launch_steps(runner, shapes):
     for shape in shapes:
         runner.forward(runner.encode(Plan([], []), shape).to(META), shape, shape)
 

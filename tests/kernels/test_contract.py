@@ -7,12 +7,16 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from torch.utils._pytree import tree_map
 
 import bringup
 from bringup.kernels import launch
 from bringup.kernels.norm import gpu as norm
 from bringup.kernels.ops import REFERENCE
-from tests.kernels.compile_all import defined_kernels, launch_everything
+from bringup.runtime.inputs import Shape
+from bringup.runtime.models import describe
+from tests.checkpoints import DEEPSEEK_V3, GPT_OSS_20B, qwen3_5_config
+from tests.kernels.compile_all import defined_kernels, launch_everything, launch_steps, runner_of
 from tests.kernels.harness import TRITON
 
 OPTIONS = {"grid", "warmup", "launch_pdl", "num_warps", "num_stages", "maxnreg"}
@@ -31,7 +35,8 @@ def launches(monkeypatch):
             value = bound.arguments[name]
             assert "constexpr" not in str(signature.parameters[name].annotation), (kernel, name)
             assert isinstance(value, int | float) == name.islower(), (kernel, name)
-        seen.append((kernel, keywords))
+        kinds = tree_map(lambda value: getattr(value, "dtype", type(value)), args)
+        seen.append((kernel, keywords | {"kinds": kinds}))
 
     for kernel in defined_kernels():
         monkeypatch.setattr(kernel, "run", partial(bind, kernel))
@@ -53,6 +58,25 @@ def mismatched_ops(ops):
 def test_the_real_call_path_fits_every_kernel(launches):
     launch_everything()
     assert {kernel for kernel, _ in launches} == set(defined_kernels())
+
+
+@pytest.mark.parametrize(
+    ("config", "formats"),
+    [
+        (qwen3_5_config(2048, 12, 16, 32, experts=16, top_k=8, width=512), ("nvfp4", "fp8")),
+        (GPT_OSS_20B, ("mxfp4", "bf16")),
+        (DEEPSEEK_V3 | {"n_routed_experts": 16}, ("fp8", "fp8")),
+    ],
+)
+def test_a_thinned_model_launches_all_that_the_whole_does(config, formats, launches):
+    def launched(runner):
+        launches.clear()
+        launch_steps(runner, [Shape(128, 64, 8, 10, 64)])
+        return {(kernel, *keywords.items()) for kernel, keywords in launches}
+
+    whole = runner_of(describe(config).first_layers(8), *formats, 1)
+    assert launched(thin := whole.thinned()) == launched(whole)
+    assert (len(thin.model.blocks), len(whole.model.blocks)) == (4, 8)
 
 
 def test_each_op_takes_what_its_reference_takes():
