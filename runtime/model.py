@@ -57,7 +57,10 @@ class Model:
             beacon.enter(f"loading layer {layer}")
             self.blocks.append(Block(layer, build))
             progress(layer + 1, model.layers)
-        self.moes = _moes(self.blocks)
+
+    @property
+    def moes(self) -> list[Moe]:
+        return [block.moe for block in self.blocks if isinstance(block.moe, Moe)]
 
     @property
     def rounds_to(self) -> str | None:
@@ -75,7 +78,6 @@ class Model:
                 layers.append(layer)
         thin = copy.copy(self)
         thin.blocks = [self.blocks[layer] for layer in layers]
-        thin.moes = _moes(thin.blocks)
         return thin, layers
 
     def allocate(self, capacity: Capacity, device: torch.device) -> Caches:
@@ -96,7 +98,3 @@ class Model:
         served = torch.stack([moe.served.flatten() for moe in self.moes])
         hit = served.new_zeros(len(served), self.slots + 2)  # the two ends catch other ranks' slots
         return hit.scatter_(1, served.clamp(-1, self.slots).long() + 1, 1)[:, 1:-1].sum()
-
-
-def _moes(blocks: Sequence[Block]) -> list[Moe]:
-    return [block.moe for block in blocks if isinstance(block.moe, Moe)]
