@@ -27,9 +27,6 @@ def shard_of(setup: Setup, engine: str, tp: int | None, ep: int | None) -> Shard
             f"tune.target={engine} tunes {' and '.join(FORMATS)} experts: "
             f"it does not run {format} on its Triton kernel"
         )
-    for name, size in ("tp", tp), ("ep", ep):
-        if size is not None and size < 1:
-            raise InputError(f"tune.{name}={size} must be at least 1")
     run_ep = setup.engine.ep or setup.ranks
     run = setup.ranks // run_ep, run_ep
     tp, ep = (tp or 1, ep or 1) if tp or ep else run

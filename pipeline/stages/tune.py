@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bringup.errors import InputError, require_choice
+from bringup.errors import InputError, require_at_least, require_choice
 from bringup.kernels.foreign import MODULES
 from bringup.kernels.table import TOKEN_COUNTS
 from bringup.pipeline.engines.tuning import installed_kernel, shard_of
@@ -69,6 +69,7 @@ class Tune(Stage):
             raise InputError(f"engine={setup.engine.name} cannot use tune.target={self.target}")
         if setup.engine.tuned:
             raise InputError(f"give tune.target={self.target} or engine.tuned, not both")
+        require_at_least(1, "tune.", self, "tp", "ep")
         shard_of(setup, self.target, self.tp, self.ep)
         if setup.device != "cuda":
             raise InputError(f"tune.target={self.target} needs a GPU")
